@@ -33,6 +33,10 @@ typedef struct fsdpc_copy {
     int64_t count;
     fsdpc_repeat repeat;
     bool streaming; // a hint: `to` will have left the cache before it is read
+    // A second place for the same results, or NULL. Only for a run that is done once, and on a
+    // device without streams. It may be in use by another core, so it has a hint of its own.
+    void *twin;
+    bool twin_streaming;
 } fsdpc_copy;
 
 typedef struct fsdpc_term {

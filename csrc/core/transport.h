@@ -90,7 +90,7 @@ static inline fsdpc_sum fsdpc_result_sum(const fsdpc_reduction *job, int index,
                        .accumulate = job->gradients[index].accumulate,
                        .divisor = job->divisor,
                        .count = fsdpc_shard_numel(param, job->plan->rank),
-                       .streaming = job->plan->gathered_bytes > FSDPC_CACHED_BYTES};
+                       .streaming = true};
 }
 
 // All ranks start the same jobs in the same order, one thread at a time. A start reads the job's

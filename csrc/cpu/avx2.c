@@ -11,7 +11,7 @@
 #define INLINE static inline __attribute__((always_inline)) AVX2
 #define EACH_REGISTER _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++)
 
-enum { BLOCK = 32 };
+enum { BLOCK = 32, AHEAD = 1024 }; // elements, and bytes
 
 typedef struct block {
     __m256 v[4];
@@ -50,15 +50,23 @@ INLINE __m256d widen(__m256 v, int half) {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
 }
 
+// The processor's own prefetcher stops at the end of each page.
+INLINE void read_ahead(const void *from) { _mm_prefetch((const char *)from + AHEAD, _MM_HINT_T0); }
+
 INLINE block load(const void *data, fsdpc_dtype dtype, int64_t i) {
     block b;
     if (dtype == FSDPC_BF16) {
         const __m128i_u *from = (const void *)((const uint16_t *)data + i);
+        read_ahead(from);
         EACH_REGISTER b.v[k] = from_bf16(_mm256_cvtepu16_epi32(_mm_loadu_si128(from + k)));
     } else if (dtype == FSDPC_F32) {
-        EACH_REGISTER b.v[k] = _mm256_loadu_ps((const float *)data + i + 8 * k);
+        const float *from = (const float *)data + i;
+        read_ahead(from);
+        read_ahead(from + 16);
+        EACH_REGISTER b.v[k] = _mm256_loadu_ps(from + 8 * k);
     } else if (dtype == FSDPC_F16) {
         const __m128i_u *from = (const void *)((const uint16_t *)data + i);
+        read_ahead(from);
         EACH_REGISTER b.v[k] = _mm256_cvtph_ps(_mm_loadu_si128(from + k));
     } else {
         const double *from = (const double *)data + i;
@@ -79,15 +87,34 @@ INLINE void put(void *to, __m256i bits, bool streaming) {
 
 static bool can_stream(const void *to) { return (uintptr_t)to % 32 == 0; }
 
-AVX2 void *fsdpc_avx2_stream(void *to, const void *from, size_t bytes) {
-    size_t head = -(uintptr_t)to % 64, i = head < bytes ? head : bytes;
-    memcpy(to, from, i);
-    for (; i + 64 <= bytes; i += 64)
-        for (size_t at = i; at < i + 64; at += 32)
-            put((char *)to + at, _mm256_loadu_si256((const void *)((const char *)from + at)), true);
-    _mm_sfence();
-    memcpy((char *)to + i, (const char *)from + i, bytes - i);
-    return to;
+static void move_plainly(const fsdpc_copy *copy, int64_t begin, int64_t end) {
+    fsdpc_reference_move(&(fsdpc_copy){.to = (char *)copy->to + begin,
+                                       .from = (const char *)copy->from + begin,
+                                       .count = end - begin,
+                                       .twin = copy->twin ? (char *)copy->twin + begin : NULL});
+}
+
+AVX2 void fsdpc_avx2_move(const fsdpc_copy *job) {
+    const fsdpc_copy copy = *job;
+    int64_t i = copy.streaming ? (int64_t)(-(uintptr_t)copy.to % 64) : 0;
+    if (i > copy.count || !(copy.streaming || copy.twin)) {
+        fsdpc_reference_move(job);
+        return;
+    }
+    move_plainly(job, 0, i);
+    bool twin_streaming = copy.twin && copy.twin_streaming && can_stream((char *)copy.twin + i);
+    for (; i + 64 <= copy.count; i += 64) {
+        const __m256i_u *from = (const void *)((const char *)copy.from + i);
+        read_ahead(from);
+        __m256i line[] = {_mm256_loadu_si256(from), _mm256_loadu_si256(from + 1)};
+        for (int k = 0; k < 2; k++)
+            put((char *)copy.to + i + 32 * k, line[k], copy.streaming);
+        for (int k = 0; copy.twin && k < 2; k++)
+            put((char *)copy.twin + i + 32 * k, line[k], twin_streaming);
+    }
+    if (copy.streaming || twin_streaming)
+        _mm_sfence();
+    move_plainly(job, i, copy.count);
 }
 
 INLINE void store(void *data, fsdpc_dtype dtype, int64_t i, block b, bool streaming) {
@@ -127,10 +154,15 @@ INLINE block add(block a, block b) {
 AVX2 void fsdpc_avx2_convert(const fsdpc_copy *job, int64_t first) {
     const fsdpc_copy copy = *job;
     bool streaming = copy.streaming && first == 0 && can_stream(copy.to);
+    bool twin_streaming = copy.twin_streaming && first == 0 && can_stream(copy.twin);
     int64_t i = first;
-    for (; i + BLOCK <= copy.count; i += BLOCK)
-        store(copy.to, copy.to_dtype, i, load(copy.from, copy.from_dtype, i), streaming);
-    if (streaming)
+    for (; i + BLOCK <= copy.count; i += BLOCK) {
+        block values = load(copy.from, copy.from_dtype, i);
+        store(copy.to, copy.to_dtype, i, values, streaming);
+        if (copy.twin)
+            store(copy.twin, copy.to_dtype, i, values, twin_streaming);
+    }
+    if (streaming || twin_streaming)
         _mm_sfence();
     fsdpc_reference_convert(job, i);
 }

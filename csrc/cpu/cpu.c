@@ -16,7 +16,7 @@
 typedef struct variant {
     fsdpc_device device;
     bool (*is_usable)(void);
-    void *(*stream)(void *, const void *, size_t);
+    void (*move)(const fsdpc_copy *);
     void (*convert)(const fsdpc_copy *, int64_t first);
     void (*sum)(const fsdpc_sum *, int64_t first);
     fsdpc_adamw_kernel *adamw;
@@ -75,12 +75,15 @@ static void copy_some(const fsdpc_table *table, int index, int64_t begin, int64_
                           real(copy->to_dtype),
                           real(copy->from_dtype),
                           n * fsdpc_dtype_parts(copy->to_dtype),
-                          .streaming = copy->streaming};
-        size_t bytes = (size_t)(n * fsdpc_dtype_size(copy->to_dtype));
-        if (copy->to_dtype != copy->from_dtype)
+                          .streaming = copy->streaming,
+                          .twin = copy->twin ? fsdpc_element(copy->twin, copy->to_dtype, i) : NULL,
+                          .twin_streaming = copy->twin_streaming};
+        if (copy->to_dtype != copy->from_dtype) {
             variant_of(table)->convert(&run, 0);
-        else
-            (copy->streaming ? variant_of(table)->stream : memcpy)(run.to, run.from, bytes);
+        } else {
+            run.count = n * fsdpc_dtype_size(copy->to_dtype);
+            variant_of(table)->move(&run);
+        }
     }
 }
 
@@ -183,7 +186,7 @@ static const variant variants[] = {
 #ifdef __x86_64__
     {.device = DEVICE("avx2"),
      fsdpc_avx2_is_usable,
-     fsdpc_avx2_stream,
+     fsdpc_avx2_move,
      fsdpc_avx2_convert,
      fsdpc_avx2_sum,
      fsdpc_avx2_adamw,
@@ -191,7 +194,7 @@ static const variant variants[] = {
 #endif
     {.device = DEVICE("reference"),
      NULL,
-     memcpy,
+     fsdpc_reference_move,
      fsdpc_reference_convert,
      fsdpc_reference_sum,
      fsdpc_reference_adamw,

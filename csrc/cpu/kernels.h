@@ -6,13 +6,16 @@
 
 #include "core/device.h"
 
+// A copy between equal dtypes, whose count is in bytes.
+void fsdpc_reference_move(const fsdpc_copy *);
+
 // Each handles the elements from `first` on, so that a vector kernel can hand over its tail.
 void fsdpc_reference_convert(const fsdpc_copy *, int64_t first);
 void fsdpc_reference_sum(const fsdpc_sum *, int64_t first);
 
 #ifdef __x86_64__
 bool fsdpc_avx2_is_usable(void);
-void *fsdpc_avx2_stream(void *to, const void *from, size_t bytes); // memcpy, past the cache
+void fsdpc_avx2_move(const fsdpc_copy *);
 void fsdpc_avx2_convert(const fsdpc_copy *, int64_t first);
 void fsdpc_avx2_sum(const fsdpc_sum *, int64_t first);
 #endif

@@ -96,8 +96,18 @@ static inline double round_to(fsdpc_dtype dtype, double value) {
 
 void fsdpc_reference_convert(const fsdpc_copy *job, int64_t first) {
     const fsdpc_copy copy = *job;
-    for (int64_t i = first; i < copy.count; i++)
-        store(copy.to, copy.to_dtype, i, load(copy.from, copy.from_dtype, i));
+    for (int64_t i = first; i < copy.count; i++) {
+        double value = load(copy.from, copy.from_dtype, i);
+        store(copy.to, copy.to_dtype, i, value);
+        if (copy.twin)
+            store(copy.twin, copy.to_dtype, i, value);
+    }
+}
+
+void fsdpc_reference_move(const fsdpc_copy *copy) {
+    memcpy(copy->to, copy->from, (size_t)copy->count);
+    if (copy->twin)
+        memcpy(copy->twin, copy->from, (size_t)copy->count);
 }
 
 void fsdpc_reference_sum(const fsdpc_sum *job, int64_t first) {

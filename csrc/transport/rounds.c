@@ -158,14 +158,11 @@ static fsdpc_status wait_for(const fsdpc_rounds *rounds, int rank, double *began
     return FSDPC_OK;
 }
 
-void fsdpc_rounds_arrive(fsdpc_rounds *rounds, int64_t topic) {
+fsdpc_status fsdpc_rounds_meet(fsdpc_rounds *rounds, int64_t topic, fsdpc_error *error) {
     seat *mine = seat_of(rounds, rounds->host->rank);
     mine->topics[(rounds->round + 1) % 2] = topic;
     atomic_store(&mine->round, ++rounds->round);
     wake_sleepers(mine);
-}
-
-fsdpc_status fsdpc_rounds_await(fsdpc_rounds *rounds, int64_t topic, fsdpc_error *error) {
     double began = 0;
     for (int r = 0; r < rounds->host->world; r++)
         FSDPC_TRY(wait_for(rounds, r, &began, error));
@@ -177,9 +174,4 @@ fsdpc_status fsdpc_rounds_await(fsdpc_rounds *rounds, int64_t topic, fsdpc_error
                               "after an error; see its output for the cause",
                               rounds->host->job_ranks[r]);
     return FSDPC_OK;
-}
-
-fsdpc_status fsdpc_rounds_meet(fsdpc_rounds *rounds, int64_t topic, fsdpc_error *error) {
-    fsdpc_rounds_arrive(rounds, topic);
-    return fsdpc_rounds_await(rounds, topic, error);
 }

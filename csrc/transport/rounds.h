@@ -37,10 +37,6 @@ char *fsdpc_rounds_outbox(const fsdpc_rounds *);
 // topics differ, all fail, so none ever takes a peer's header for its payload.
 fsdpc_status fsdpc_rounds_meet(fsdpc_rounds *, int64_t topic, fsdpc_error *);
 
-// The same in two halves. Between them a rank may do work that needs no slot.
-void fsdpc_rounds_arrive(fsdpc_rounds *, int64_t topic);
-fsdpc_status fsdpc_rounds_await(fsdpc_rounds *, int64_t topic, fsdpc_error *);
-
 // What a rank published at the last meeting. It stays valid until this rank's next one.
 const char *fsdpc_rounds_inbox(const fsdpc_rounds *, int rank);
 

@@ -74,8 +74,7 @@ struct stream {
     // Bytes per element of a parameter, or 0 to leave it out.
     int64_t (*width)(const struct stream *, int index);
     fsdpc_route *route;
-    // Before the meeting, while the peers may still be on their way (or NULL), and after it.
-    piece_work *publish, *meanwhile, *collect;
+    piece_work *publish, *collect; // before the meeting, and after it
 };
 
 // Moves to the piece after `p`. Returns false if the round is full, or the job complete.
@@ -102,7 +101,7 @@ static bool next_piece(const stream *s, piece *p) {
 // Does one kind of work on each piece of the round that begins at `first`.
 static fsdpc_status each_piece(shm *self, const stream *s, piece first, piece_work *work,
                                fsdpc_error *error) {
-    for (piece p = first; work && next_piece(s, &p);)
+    for (piece p = first; next_piece(s, &p);)
         FSDPC_TRY(work(self, s, &p, error));
     return flush(self, error);
 }
@@ -115,9 +114,7 @@ static fsdpc_status run(shm *self, int64_t topic, const stream *s, fsdpc_error *
         self->streams_to_slot = fsdpc_route_choose(s->route, next.offset);
         FSDPC_TRY(each_piece(self, s, first, s->publish, error));
         fsdpc_route_learn(s->route, self->streams_to_slot, next.offset, fsdpc_now() - began);
-        fsdpc_rounds_arrive(&self->rounds, topic);
-        FSDPC_TRY(each_piece(self, s, first, s->meanwhile, error));
-        FSDPC_TRY(fsdpc_rounds_await(&self->rounds, topic, error));
+        FSDPC_TRY(fsdpc_rounds_meet(&self->rounds, topic, error));
         FSDPC_TRY(each_piece(self, s, first, s->collect, error));
     }
     return FSDPC_OK;
@@ -176,18 +173,14 @@ static fsdpc_status queue_into_place(shm *self, const stream *s, const piece *p,
     return queue_copy(self, copy, error);
 }
 
+// One pass over the shard fills both the slot and this rank's own rows of the gathered copy.
 static fsdpc_status publish_shard(shm *self, const stream *s, const piece *p, fsdpc_error *error) {
-    fsdpc_copy copy = cast_of(self, s, p);
-    copy.to = fsdpc_rounds_outbox(&self->rounds) + p->offset;
-    copy.streaming = self->streams_to_slot;
-    return queue_copy(self, copy, error);
-}
-
-// The shard is still in cache, which the slot may not be.
-static fsdpc_status place_own(shm *self, const stream *s, const piece *p, fsdpc_error *error) {
     if (fsdpc_param_is_replicated(p->param) && self->rank != 0)
         return FSDPC_OK;
-    return queue_into_place(self, s, p, self->rank, cast_of(self, s, p), error);
+    fsdpc_copy copy = cast_of(self, s, p);
+    copy.twin = fsdpc_rounds_outbox(&self->rounds) + p->offset;
+    copy.twin_streaming = self->streams_to_slot;
+    return queue_into_place(self, s, p, self->rank, copy, error);
 }
 
 static fsdpc_status collect_shards(shm *self, const stream *s, const piece *p, fsdpc_error *error) {
@@ -204,9 +197,8 @@ static fsdpc_status collect_shards(shm *self, const stream *s, const piece *p, f
 }
 
 static fsdpc_status run_gather(shm *self, const fsdpc_gather *job, fsdpc_error *error) {
-    stream s = {
-        job->plan,     job,       self->rounds.slot_bytes, gather_width, &self->gather_route,
-        publish_shard, place_own, collect_shards};
+    stream s = {job->plan,           job,           self->rounds.slot_bytes, gather_width,
+                &self->gather_route, publish_shard, collect_shards};
     return run(self, GATHER, &s, error);
 }
 
@@ -326,8 +318,8 @@ static fsdpc_status reduce(fsdpc_transport *table, const fsdpc_reduction *job, f
     shm *self = (shm *)table;
     int peers = self->world > 1 && !job->plan->replicated ? self->world - 1 : 1;
     int64_t segment = self->rounds.slot_bytes / peers / FSDPC_ALIGNMENT * FSDPC_ALIGNMENT;
-    stream s = {job->plan,        job,  segment,      reduction_width, &self->reduction_route,
-                publish_gradient, NULL, sum_gradients};
+    stream s = {job->plan,        job,          segment, reduction_width, &self->reduction_route,
+                publish_gradient, sum_gradients};
     FSDPC_TRY(take_turn(self, error));
     return conclude(self, run(self, REDUCTION, &s, error));
 }

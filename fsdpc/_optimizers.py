@@ -5,13 +5,15 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from fsdpc import _compat
-from fsdpc._slots import Slot, has_fresh_gradient, holders_of, successor_of
+from fsdpc._compat.adam import step_adam_locally
+from fsdpc._slots import Slot, has_fresh_gradient, holders_of, owner_of, successor_of
 
 if TYPE_CHECKING:
     from fsdpc._model import Model
@@ -28,6 +30,7 @@ def watch(model: "Model") -> None:
 def _register_hooks() -> None:
     register_optimizer_step_pre_hook(_refuse_displaced_parameters)
     register_optimizer_step_post_hook(_drop_stale_copies)
+    step_adam_locally(lambda param: owner_of(param) is not None)
 
 
 def _live_units() -> list[Any]:
@@ -38,11 +41,14 @@ def _live_units() -> list[Any]:
 def _refuse_displaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """A parameter that is no longer in the model gets no gradient, and a step would skip it."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    # One that was displaced has a weak reference, and a gathered one is a plain Parameter.
+    if not any(map(weakref.getweakrefcount, params)) and nn.Parameter not in map(type, params):
+        return
     idle = [p for p in params if p.requires_grad and p.is_leaf and not has_fresh_gradient(p)]
     if not idle:
         return
     leaves: dict[int, Slot] = {}
-    if any(type(param) is torch.nn.Parameter for param in idle):
+    if any(type(param) is nn.Parameter for param in idle):
         leaves = {
             id(leaf): slots[0]
             for unit in _live_units()

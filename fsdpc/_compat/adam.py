@@ -1,0 +1,57 @@
+"""Torch's own Adam and AdamW, without DTensor's dispatch.
+
+Their step treats each element by itself, so on tensors that are sharded alike DTensor does no more
+than pass on the local ones. Working that out takes it longer than the step, on small parameters.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+_COLUMNS = 5  # parameters, gradients and three moments; the steps come next
+
+
+def step_adam_locally(is_ours: Callable[[Tensor], bool]) -> None:
+    """Wrap the function behind both optimizers, for groups whose first parameter `is_ours`."""
+    module = importlib.import_module("torch.optim.adam")
+    original = module.adam
+
+    @functools.wraps(original)
+    def adam(*args: Any, **options: Any) -> None:
+        if (
+            not torch.compiler.is_compiling()
+            and len(args) == _COLUMNS + 1
+            and args[0]
+            and is_ours(args[0][0])
+            and not options.get("differentiable")
+            and DTensor not in map(type, (*args[_COLUMNS], *options.values()))
+            and (columns := _locals(args[:_COLUMNS])) is not None
+        ):
+            original(*columns, args[_COLUMNS], **options)
+            torch.autograd.graph.increment_version(args[0])
+        else:
+            original(*args, **options)
+
+    vars(module)["adam"] = adam
+
+
+def _locals(columns: tuple[list[Any], ...]) -> list[list[Tensor]] | None:
+    """None unless each has its parameter's shape, dtype and sharding, and a plain local tensor."""
+    params, found = columns[0], []
+    for column in columns:
+        if column and (len(column) != len(params) or set(map(type, column)) != {DTensor}):
+            return None
+        for param, tensor in zip(params, column, strict=False):
+            if tensor._spec is not param._spec:
+                if tensor._spec != param._spec:
+                    return None
+                tensor._spec = param._spec  # so that the next step need not compare them
+        found.append([tensor._local_tensor for tensor in column])
+        if not set(map(type, found[-1])) <= {Tensor}:
+            return None
+    return found

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw as torch_adamw
 
+from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
 from fsdpc._compat.optimizers import divide, locals_of, sharded_alike
-from fsdpc._locals import PLAIN, are_plain, by_kind
-from fsdpc._tensors import check_plain
+from fsdpc._tensors import PLAIN, are_plain, by_kind, check_plain, grad_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -28,7 +28,8 @@ class Batch:
     def __init__(self, number: int, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
         self._number, self._group = number, group
         self._keys = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
-        grads = [param.grad for param in group["params"]]
+        with _compat.quick_attributes():
+            grads = [*map(grad_of, group["params"])]
         self._params = [p for p, g in zip(group["params"], grads, strict=True) if g is not None]
         self._grads = [grad for grad in grads if grad is not None]
         self._states = [state[param] for param in self._params]

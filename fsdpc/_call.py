@@ -4,6 +4,8 @@ A mark is a hook on an autograd node, or a node that changes no gradient. The en
 ready node first, so a mark on an output runs before everything that the call recorded, side losses
 included, and a mark on an input runs after all of it. Marks never break the bond between a tensor
 and its views, so in-place edits mean what they would without them.
+
+Where one unit's output goes straight into the next, the two share a mark: a seam.
 """
 
 import functools
@@ -21,6 +23,8 @@ _TABLES = frozenset(vars(torch.nn.Module()))
 
 
 class Listener(Protocol):
+    expects_gradients: bool
+
     def reach_output(self, visit: "Visit", time: int) -> None: ...
     def reach_input(self, visit: "Visit", last: bool) -> None: ...
 
@@ -42,6 +46,23 @@ class Visit:
             for gradient in gradients:
                 if gradient is not None and (node := gradient.grad_fn) is not None:
                     node.register_prehook(functools.partial(self._reach_output, next(_clock)))
+
+
+class _Seam:
+    """A hook on the node that ends one visit, and that may begin another."""
+
+    __slots__ = ("next", "time", "visit")
+
+    def __init__(self, visit: Visit, time: int) -> None:
+        self.visit, self.time = visit, time
+        self.next: Visit | None = None
+
+    @_compat.hide_from_compiler
+    def __call__(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        # The node also runs if only another of its consumers has led to the loss.
+        if (later := self.next) is not None and later.unit.expects_gradients:
+            later._reach_input(False, gradients)
+        self.visit.unit.reach_output(self.visit, self.time)
 
 
 class _Mark(torch.autograd.Function):
@@ -68,7 +89,7 @@ def _mark_in_place(tensor: torch.Tensor, reach: Callable[..., None]) -> None:
 
 def _hook(node: Any, reach: Callable[..., None]) -> None:
     node.register_prehook(reach)
-    node.metadata[_hook] = True
+    node.metadata[_hook] = reach
 
 
 def _marked_view(tensor: torch.Tensor, reach: Callable[..., None]) -> torch.Tensor:
@@ -78,13 +99,17 @@ def _marked_view(tensor: torch.Tensor, reach: Callable[..., None]) -> torch.Tens
     return view
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or tensor.dtype is dtype or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 class Call:
+    _inputs: Substitution | None = None
+    _arguments: Any = None
+    _seam: Any = None  # the node whose mark an input shares
+    _first_node = _first_own_node = 0
+    outcome = _C.NO_GRAPH  # also if forward raises
+
     def __init__(self, visit: Visit | None, module: torch.nn.Module | None) -> None:
         """`visit` is None for a call inside another of the unit, which needs no marks of its own.
 
@@ -92,12 +117,8 @@ class Call:
         """
         self._visit = visit if torch.is_grad_enabled() else None
         self.module = module
-        self._inputs: Substitution | None = None
-        self._arguments: Any = None
         self._holders: list[Any] = []  # containers in which forward may leave tensors
         self._marked: list[tuple[torch.Tensor, int, Any]] = []
-        self._first_node = self._first_own_node = 0
-        self.outcome = _C.NO_GRAPH  # also if forward raises
 
     def enter(
         self, arguments: Any, dtype: torch.dtype | None, device: torch.device | None, mark: bool
@@ -119,14 +140,13 @@ class Call:
         self._first_node = _compat.nodes_recorded()
         pairs = []
         for original in found.values():
-            tensor = _cast(original if device is None else original.to(device), dtype)
+            tensor = original if device is None else original.to(device)
+            if dtype is not None and tensor.dtype is not dtype:
+                tensor = _cast(tensor, dtype)
             if visit is not None and tensor.requires_grad and tensor.layout is torch.strided:
-                base = _compat.base_of(tensor)
-                producer = (tensor if base is None else base).grad_fn
-                tensor = _marked_view(tensor, functools.partial(visit._reach_input, False))
-                self._marked.append((tensor, _compat.version(tensor), producer))
-                visit.inputs += 1
-            pairs.append((original, tensor))
+                tensor = self._mark_input(visit, tensor)
+            if tensor is not original:
+                pairs.append((original, tensor))
         self._first_own_node = _compat.nodes_recorded()
         if nested:
             self._inputs = Substitution(pairs)
@@ -141,30 +161,58 @@ class Call:
         self._arguments = arguments
         return arguments
 
+    def _mark_input(self, visit: Visit, tensor: torch.Tensor) -> torch.Tensor:
+        visit.inputs += 1
+        base = _compat.base_of(tensor)
+        producer: Any = (tensor if base is None else base).grad_fn
+        if (
+            base is None
+            and producer is not None
+            and _compat.number_of(producer) == self._first_node - 1  # nothing runs in between
+            and type(seam := producer.metadata.get(_hook)) is _Seam
+            and seam.next is None
+            and not _compat.hooks_of(tensor)  # they expect this unit's gradients to be reduced
+            and not _compat.watching_modes()  # which expect the same operators in a recomputation
+        ):
+            seam.next, self._seam = visit, producer
+            return tensor
+        view = _marked_view(tensor, functools.partial(visit._reach_input, False))
+        self._marked.append((view, _compat.version(view), producer))
+        return view
+
     def leave(
         self,
         output: Any,
         dtype: torch.dtype | None,
         gathered: Sequence[torch.Tensor],
-        trainable: bool,
+        is_trainable: Callable[[], bool],
     ) -> Any:
         """The output as the caller should see it. `gathered` has a view of each gathered copy."""
         recorded = _compat.nodes_recorded() != self._first_own_node
         found: dict[int, torch.Tensor] = {}
-        searched = find_tensors(output, found) and bool(found)
+        if searched := isinstance(output, torch.Tensor):
+            found[id(output)] = output
+        else:
+            searched = find_tensors(output, found) and bool(found)
         if self._inputs is not None:
             self._inputs.write_back()
 
         results = []
-        for tensor in found.values():
-            result = _cast(tensor, dtype)
+        for result in found.values():
+            if dtype is not None and result.dtype is not dtype:
+                result = _cast(result, dtype)
             for copy in gathered:
                 if _compat.shares_storage(result, copy):  # it must outlive the gathered copy
                     result = result.clone()
             results.append(result)
         if (visit := self._visit) is not None:
-            reach = functools.partial(visit._reach_output, next(_clock))
-            ends_here = self._mark_outputs(results, reach)
+            time = next(_clock)
+            reach = functools.partial(visit._reach_output, time)
+            if ends_here := len(results) == 1 and self._is_free(results[0]):
+                _hook(results[0].grad_fn, _Seam(visit, time))
+                self.outcome = _C.MARKED_GRAPH
+            else:
+                ends_here = self._mark_outputs(results, reach)
             if not ends_here and recorded and self.module is not None:
                 self._holders += _attributes(self.module)  # where side losses are kept
             if recorded and not searched:
@@ -175,7 +223,9 @@ class Call:
                 # An edit in place leads backward past the input's mark, straight to its producer.
                 if producer is not None and _compat.version(tensor) != version:
                     producer.register_prehook(functools.partial(visit._reach_input, True))
-            unmarked = self.outcome == _C.NO_GRAPH and (trainable or self._marked)
+            unmarked = self.outcome == _C.NO_GRAPH and (
+                self._marked or self._seam is not None or is_trainable()
+            )
             if recorded and (unmarked or not searched):
                 self.outcome |= _C.HIDDEN_GRAPH
         if isinstance(output, torch.Tensor):
@@ -187,7 +237,7 @@ class Call:
         nodes = [result.grad_fn for result in results]
         newest = _compat.nodes_recorded() - 1
         ends_here = newest in [_compat.number_of(node) for node in nodes if node is not None]
-        feeding = _feeding_others(nodes, self._first_node) if len(nodes) > 1 else ()
+        feeding = _feeding_others(nodes, self._first_node - (self._seam is not None))
         for i, node in enumerate(nodes):
             if node is None:
                 continue
@@ -203,11 +253,11 @@ class Call:
                 # A new node would hide its uses inside the unit from retain_grad and autograd.grad.
                 if self._is_own(node):
                     _hook(node, reach)
-            elif base is None and self._is_free(node, result):
+            elif self._is_free(result):
                 _hook(node, reach)
-            elif base is None:
+            elif base is None and node is not self._seam:
                 _mark_in_place(result, reach)
-            else:  # a mark in place on a view would copy its gradient
+            else:  # a mark in place would copy a view's gradient, or reach an input's other uses
                 results[i] = _marked_view(result, reach)
         return ends_here
 
@@ -220,11 +270,14 @@ class Call:
             if key not in returned and node is not None and self._is_own(node):
                 _hook(node, reach)
 
-    def _is_free(self, node: Any, result: torch.Tensor) -> bool:
-        """Whether a hook on it would run first, as a new node would: a mark for less work."""
+    def _is_free(self, result: torch.Tensor) -> bool:
+        """Whether a hook on its node would run first, as a new node would: a mark for less work."""
+        node: Any = result.grad_fn
         return (
-            self._first_own_node <= _compat.number_of(node) == _compat.nodes_recorded() - 1
-            and not _compat.has_hooks(result)
+            node is not None
+            and _compat.base_of(result) is None
+            and self._first_own_node <= _compat.number_of(node) == _compat.nodes_recorded() - 1
+            and not _compat.hooks_of(result)
             and _hook not in node.metadata  # an inner unit's, which must run second
         )
 

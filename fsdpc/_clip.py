@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fsdpc import _compat
 from fsdpc._across import combined
 from fsdpc._compat import devices, dtensors, optimizers
-from fsdpc._locals import are_plain, by_kind
+from fsdpc._tensors import are_plain, by_kind
 
 
 @torch.no_grad()

@@ -129,9 +129,6 @@ class ExtendedGroup(Group):
     def has_leaves(self) -> bool:
         return self._leaves_for == self.shards.layout
 
-    def owes_reduction(self) -> bool:
-        return self.core.owes_reduction() or self.reducer.owes_reduction()
-
     def _readable(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
         gradient = self.shards.shardings[index].local_gradient(gradient)
         if type(gradient) is not torch.Tensor:

@@ -28,27 +28,32 @@ class Spares:
     """Freed gathered memory, kept for the next unit: fresh pages cost more than filling them."""
 
     def __init__(self, recycle: bool) -> None:
-        self._recycle = recycle and _compat.CAN_MOVE_MEMORY
-        self._storages: list[torch.UntypedStorage] = []
+        self._recycle = recycle and _compat.move_memory is not None
+        self._full: list[torch.UntypedStorage] = []  # the newest last
+        self._empty: list[torch.UntypedStorage] = []  # making one costs more than all else here
 
     def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        for i in reversed(range(len(self._storages))):
-            if nbytes <= self._storages[i].nbytes():
-                _compat.move_memory(self._storages.pop(i), storage)
-                return
-        self.clear()  # they would only add to the peak
-        storage.resize_(nbytes)
+        full = self._full
+        if full and full[-1].nbytes() < nbytes:
+            full.reverse()
+        if full and full[-1].nbytes() >= nbytes:
+            _compat.move_memory(spare := full.pop(), storage)
+            self._empty.append(spare)
+        else:
+            full.clear()  # they would only add to the peak
+            storage.resize_(nbytes)
 
     def free(self, storage: torch.UntypedStorage) -> None:
         if not self._recycle:
             storage.resize_(0)
             return
-        spare = torch.UntypedStorage(0, device=storage.device)
+        spare = self._empty.pop() if self._empty else torch.UntypedStorage(0, device=storage.device)
         _compat.move_memory(storage, spare)
-        self._storages = [*self._storages[-1:], spare]
+        del self._full[:-1]
+        self._full.append(spare)
 
     def clear(self) -> None:
-        self._storages.clear()
+        self._full.clear()
 
 
 OnGradient = Callable[[torch.Tensor], None]
@@ -80,7 +85,8 @@ class Memory:
 
     def allocate(self, spares: Spares) -> None:
         if not self._allocated:
-            _compat.allow_access(self._storage)
+            if _compat.CAN_GUARD:
+                _compat.allow_access(self._storage)
             spares.allocate(self._storage, self.layout.nbytes)
             self._allocated = True
 
@@ -92,12 +98,13 @@ class Memory:
             self.rebind()
         spares.free(self._storage)
         self._allocated = False
-        _compat.forbid_access(
-            self._storage,
-            f"a gathered parameter of {unit} was used after it was resharded. If a backward "
-            "bypasses that unit's outputs, shard it with reshard_after_forward=False; otherwise "
-            "clone the tensor that you keep",
-        )
+        if _compat.CAN_GUARD:
+            _compat.forbid_access(
+                self._storage,
+                f"a gathered parameter of {unit} was used after it was resharded. If a backward "
+                "bypasses that unit's outputs, shard it with reshard_after_forward=False; "
+                "otherwise clone the tensor that you keep",
+            )
 
     def rebind(self) -> None:
         """Point whatever was built on the views at them again."""

@@ -17,7 +17,7 @@ from fsdpc._mesh import DataMesh
 from fsdpc._ranks import ranks_of
 from fsdpc._shards import Shards
 from fsdpc._slots import Slot
-from fsdpc._tensors import dtype_name, lie_plainly, readable, requires_grad_of
+from fsdpc._tensors import dtype_name, grad_of, lie_plainly, readable, requires_grad_of
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Group:
         self.shards = Shards(self.core, data.device, options.offload)
         self.is_replicated = self._replicas is not None
         self._collectives = Collectives()
-        self._connected = False
+        self.is_connected = False
         self.memory: Memory | None = None
         self.leaves: list[nn.Parameter] = []
         self.is_shown = False  # the modules hold the leaves, and not the shards
@@ -120,17 +120,11 @@ class Group:
 
     def connect(self) -> None:
         """Collective the first time."""
-        if not self._connected:
+        if not self.is_connected:
             for ranks in (self.ranks, self._replicas, self._neighbours):
                 if ranks is not None:
                     ranks.connect()
-            self._connected = True
-
-    def _run(self, label: str, work: Callable[..., Any], *args: Any) -> Any:
-        if not _compat.is_profiling():
-            return work(*args)
-        with torch.profiler.record_function(f"fsdpc::{label} ({self.name})"):
-            return work(*args)
+            self.is_connected = True
 
     # ---- Gathering
 
@@ -145,9 +139,12 @@ class Group:
         if self._prefetched_at is not None and self._prefetched_at != shards.version():
             self.core.release()
         self._prefetched_at = None
-        if not self._connected:
+        if not self.is_connected:
             self.connect()
-        return self._offer(self.core.needs_gather(purpose) and not self.core.gathering)
+        core, memory = self.core, self.memory
+        if memory is None or memory.layout is not shards.layout or core.transient:
+            return self._offer(core.needs_gather(purpose) and not core.gathering)
+        return memory
 
     def _offer(self, starting: bool) -> Memory:
         """If a gather is `starting`, give the engine what it reads. Returns what it fills."""
@@ -162,7 +159,7 @@ class Group:
     def _start(self, purpose: int, memory: Memory, asker: str | None) -> None:
         if self.core.gathered_in_place:
             memory.allocate(self.ranks.spares)
-        self._run("prefetch", self.core.prefetch, purpose, memory.flat, asker)
+        _compat.profiled("prefetch", self.name, self.core.prefetch, purpose, memory.flat, asker)
 
     def prefetch(self, purpose: int, asker: str | None) -> None:
         """Start a gather that compute can overlap. `asker` is the unit that this rank is at."""
@@ -182,21 +179,18 @@ class Group:
                 meanwhile()
         if fresh:
             memory.allocate(self.ranks.spares)
-            self._run("gather", self.core.gather, purpose, memory.flat)
+            _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
         self._complete(memory, purpose, fresh)
-        self._show()
-
-    def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
-        if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
-            memory.rebind()
-
-    def _show(self) -> None:
         leaves, shards = self.leaves, self.shards
         if [*map(requires_grad_of, leaves)] != shards.trainable:
             for leaf, trainable in zip(leaves, shards.trainable, strict=True):
                 leaf.requires_grad = trainable
         shards.give_way(leaves)
         self.is_shown = True
+
+    def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
+        if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
+            memory.rebind()
 
     def show_shards(self) -> None:
         """Give the modules their shards back, with any freezing that was done in the meantime."""
@@ -232,7 +226,7 @@ class Group:
     # ---- Reducing
 
     def take_gradients(self) -> list[torch.Tensor | None]:
-        gradients = [leaf.grad for leaf in self.leaves]
+        gradients = [*map(grad_of, self.leaves)]
         for leaf in self.leaves:
             leaf.grad = None
         return gradients
@@ -242,17 +236,15 @@ class Group:
             gradient = self.shards.shardings[index].local_gradient(gradient)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
-    def owes_reduction(self) -> bool:
-        return self.core.owes_reduction()
-
     def start_reduction(self) -> None:
         shards = self.shards
-        self.connect()
+        if not self.is_connected:
+            self.connect()
         gradients = self.take_gradients() if self.has_leaves() else [None] * len(shards.params)
         if not lie_plainly([g for g in gradients if g is not None]):
             gradients = [g if g is None else self._readable(g, i) for i, g in enumerate(gradients)]
-        for index, dtype in self._run(
-            "start_reduction", self.reducer.start_reduction, tuple(gradients)
+        for index, dtype in _compat.profiled(
+            "start_reduction", self.name, self.reducer.start_reduction, tuple(gradients)
         ):
             arrived = getattr(gradients[index], "dtype", None)
             warnings.warn(
@@ -269,12 +261,16 @@ class Group:
         """Wait for the stage that is open, and start the next one or deliver the results."""
         reducer, shards = self.reducer, self.shards
         if reducer.before_replicas:
-            self._run("reduce", reducer.pass_to_replicas)
+            _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
         elif not reducer.unfinished:
             earlier = shards.local_gradients()
-            shards.receive_gradients(self._run("reduce", reducer.finish_reduction, earlier))
+            shards.receive_gradients(
+                _compat.profiled("reduce", self.name, reducer.finish_reduction, earlier)
+            )
         else:
-            reduced = self._run("reduce", reducer.finish_reduction, (None,) * len(shards.params))
+            reduced = _compat.profiled(
+                "reduce", self.name, reducer.finish_reduction, (None,) * len(shards.params)
+            )
             results = {index: torch.from_dlpack(capsule) for index, capsule in reduced}
             if self._options.hook is not None:
                 results = self._options.hook.apply(results, shards, self._options.policy)

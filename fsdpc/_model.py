@@ -1,5 +1,6 @@
 """What the units under one root share: where a forward and a backward begin and end."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from fsdpc._schedule import Prefetcher, Reductions
 
 if TYPE_CHECKING:
     from fsdpc._unit import Unit
+
+_began = operator.attrgetter("began")
 
 
 class Model:
@@ -69,8 +72,9 @@ class Model:
 
         Their inputs' marks normally say so, but a rank may have ignored an input that others used.
         """
-        newer = [visit for visit in self.visits if visit.began > time]
-        for visit in sorted(newer, key=lambda visit: -visit.began):
+        for visit in sorted(self.visits, key=_began, reverse=True):
+            if visit.began <= time:
+                break
             del self.visits[visit]
             if visit.inputs:
                 visit.unit.end_backward()  # type: ignore[attr-defined]
@@ -84,6 +88,7 @@ class Model:
         """
         self.visits.clear()
         self.prefetcher.end_pass(None)
+        self.prefetcher.review()
         for unit in reversed(self.units):
             unit.end_backward(whole=True, spent=spent)
         self.reductions.finish()

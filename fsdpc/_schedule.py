@@ -24,6 +24,15 @@ class Prefetcher:
         self._forward_gathers = False
         self._started: list[Unit] = []
         self._guess: Unit | None = None
+        self.has_work = True  # otherwise, units need not report to it
+
+    def review(self) -> None:
+        """Find out whether any unit's transport can run a gather beside compute."""
+        self.has_work = any(
+            group.core.overlapping or not group.is_connected
+            for unit in self._units
+            for group in unit.groups
+        )
 
     def arrive(self, unit: "Unit") -> None:
         """Comes before the unit's own gather, so that a wrong guess has given its memory back."""

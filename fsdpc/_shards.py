@@ -1,7 +1,6 @@
 """A group's sharded parameters: the DTensors that the optimizer sees, on the engine's memory."""
 
 import contextlib
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,9 +12,7 @@ from fsdpc import _C, _compat
 from fsdpc._compat import devices, dtensors, gradients
 from fsdpc._gathered import Layout
 from fsdpc._slots import Slot
-from fsdpc._tensors import dtype_name, readable, requires_grad_of
-
-_grad_of = operator.attrgetter("grad")
+from fsdpc._tensors import dtype_name, grad_of, readable, requires_grad_of
 
 
 class Shards:
@@ -106,8 +103,9 @@ class Shards:
         return tuple(map(dtensors.local_of, self.params))
 
     def update(self) -> None:
-        core, shards = self._core, self.locals()
-        settings: list[Any] = [*map(requires_grad_of, self.params)]
+        core, shards = self._core, tuple(map(dtensors.local_of, self.params))
+        with _compat.quick_attributes():
+            settings: list[Any] = [*map(requires_grad_of, self.params)]
         if self._norms:
             settings += map(Slot.compute_dtype, self._norms)
         if core.transient:
@@ -174,13 +172,15 @@ class Shards:
 
     def version(self) -> int:
         """Changes with most writes to the shards, though not with all."""
-        return sum([_compat.version(param) for param in self.params])
+        with _compat.quick_attributes():
+            return sum(map(_compat.version, self.params))
 
     # ---- Gradients
 
     def local_gradients(self) -> tuple[torch.Tensor | None, ...]:
         """What the next reduction adds to. The user may have assigned any of them."""
-        found = [*map(_grad_of, self.params)]
+        with _compat.quick_attributes():
+            found = [*map(grad_of, self.params)]
         for i, grad in enumerate(found):
             if grad is not None:
                 found[i] = _local_gradient(self.params[i], grad, self.names[i])

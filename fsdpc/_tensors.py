@@ -1,12 +1,15 @@
 """What the engine needs of a tensor, beyond what DLPack can tell it."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 # For `map`, which then runs over a unit's parameters without a Python call for each.
 requires_grad_of = operator.attrgetter("requires_grad")
+grad_of = operator.attrgetter("grad")
+
+PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -36,7 +39,7 @@ def check_plain(tensor: torch.Tensor, role: str, name: str) -> None:
             f"{role} {name} is sparse ({tensor.layout}), and fsdpc handles only dense tensors; "
             "for an embedding, pass sparse=False"
         )
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+    if type(tensor) not in PLAIN:
         raise NotImplementedError(
             f"{role} {name} is a {type(tensor).__name__}; a tensor subclass must define "
             "fsdp_pre_all_gather and fsdp_post_all_gather, or be in ignored_params"
@@ -49,16 +52,22 @@ def check_plain(tensor: torch.Tensor, role: str, name: str) -> None:
         raise ValueError(f"{role} {name} has no values: its storage was freed")
 
 
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether their values are what their memory holds. DLPack tells the engine the rest."""
+    return (
+        PLAIN.issuperset(map(type, tensors))
+        and not any(map(torch.Tensor.is_neg, tensors))
+        and not any(map(torch.Tensor.is_conj, tensors))
+    )
+
+
 def lie_plainly(tensors: Sequence[torch.Tensor]) -> bool:
     """A quick test for the usual case: if it holds, `readable` would return each as it is."""
     try:
-        return not any(
-            type(t) is not torch.Tensor
-            or not t.is_contiguous()
-            or t.storage_offset()
-            or t.is_conj()
-            or t.is_neg()
-            for t in tensors
+        return (
+            are_plain(tensors)
+            and all(map(torch.Tensor.is_contiguous, tensors))
+            and not any(map(torch.Tensor.storage_offset, tensors))
         )
     except RuntimeError:  # some sparse layouts have no answer
         return False
@@ -70,3 +79,13 @@ def readable(tensor: torch.Tensor, role: str, name: str) -> torch.Tensor:
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def by_kind(
+    tensors: Iterable[torch.Tensor],
+) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:
+    """Lists that torch can work on in one launch."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return kinds

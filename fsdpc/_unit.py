@@ -42,7 +42,7 @@ class Unit:
         self._groups: dict[object, Group] = {}
         self._calls: list[Call] = []
         self._visit: Visit | None = None
-        self._waiting: set[int] = set()  # the modules that the visit has yet to call
+        self._waiting: set[int] = set()  # the modules of a list that the visit has yet to call
         self._outcome = _C.NO_GRAPH
         self.was_evaluated = False  # its last forward recorded no graph
         self._asked_for = False  # an unshard() is under way
@@ -93,6 +93,8 @@ class Unit:
 
     def configure(self, **changes: Any) -> None:
         vars(self.options).update(changes)
+        policy = self.options.policy
+        self._input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
         for group in self.groups:
             group.obey()
 
@@ -132,7 +134,7 @@ class Unit:
         return all(group.is_shown for group in self.groups)
 
     def has_copy(self) -> bool:
-        return any(group.core.gathered or group.core.gathering for group in self.groups)
+        return any(map(_has_copy, self.groups))
 
     def prefetch(self, purpose: int, asker: str | None) -> bool:
         """Returns whether it has started anything."""
@@ -156,13 +158,14 @@ class Unit:
     def _gather(self, purpose: int, meanwhile: Callable[[], None] | None = None) -> None:
         if self.is_suspended:
             raise RuntimeError(f"{self.name} is inside fsdpc.gathered; run its backward outside")
-        *others, last = self.groups
-        for group in self.groups if others else ():
-            group.prefetch(purpose, None)
-        for group in others:
-            group.gather(purpose)
-        last.gather(purpose, meanwhile)
-        for group in self.groups:
+        groups = self.groups
+        if len(groups) > 1:
+            for group in groups:
+                group.prefetch(purpose, None)
+            for group in groups[:-1]:
+                group.gather(purpose)
+        groups[-1].gather(purpose, meanwhile)
+        for group in groups:
             if self._asked_for:
                 group.core.keep()
             if group.shards.was_rebound:
@@ -223,15 +226,17 @@ class Unit:
         first = self._visit is None
         if first:
             self._visit, self._outcome = Visit(self), _C.NO_GRAPH
-            self._waiting = {id(module) for module in self.modules()}
+            if len(self._modules) > 1:
+                self._waiting = set(map(id, self.modules()))
         self._calls.append(call := Call(self._visit, module))
         if recomputing:  # activation checkpointing
             self.expect_gradients()
             self._gather_for_backward()
         elif first or not self._is_shown():
-            model = self.model
-            model.prefetcher.arrive(self)
-            ahead = functools.partial(model.prefetcher.look_ahead, self, model.lead)
+            prefetcher, ahead = self.model.prefetcher, None
+            if prefetcher.has_work:
+                prefetcher.arrive(self)
+                ahead = functools.partial(prefetcher.look_ahead, self, self.model.lead)
             self._gather(_C.GATHER_FOR_FORWARD, ahead)
         return call.enter(arguments, dtype, device, mark=first)
 
@@ -243,18 +248,15 @@ class Unit:
     def _finish_call(self, output: Any, dtype: torch.dtype | None) -> Any:
         call = self._calls[-1] if self._calls else Call(None, None)
         copies = [g.memory.flat for g in self.groups if g.memory is not None and g.core.gathered]
-        return call.leave(output, dtype if self.casts else None, copies, self.is_trainable())
-
-    def _input_dtype(self) -> torch.dtype | None:
-        policy = self.options.policy
-        return policy.param_dtype if policy.cast_forward_inputs else None
+        return call.leave(output, dtype if self.casts else None, copies, self.is_trainable)
 
     @_compat.hide_from_compiler
     def before_forward(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        self.stop_intercepting()
-        return self._open_call(module, (args, kwargs), self._input_dtype())
+        if self._undo_interception:
+            self.stop_intercepting()
+        return self._open_call(module, (args, kwargs), self._input_dtype)
 
     @_compat.hide_from_compiler
     def after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -301,7 +303,7 @@ class Unit:
         """Treat a method of one of the unit's modules as a forward."""
         self.stop_intercepting()
         try:
-            args, kwargs = self._open_call(None, (args, kwargs), self._input_dtype())
+            args, kwargs = self._open_call(None, (args, kwargs), self._input_dtype)
             return self._finish_call(method(*args, **kwargs), self.options.policy.output_dtype)
         finally:
             self.close_call(None)
@@ -345,8 +347,10 @@ class Unit:
         return any(visit.unit is self for visit in self.model.visits)
 
     def _gather_for_backward(self) -> None:
-        if not all(group.is_shown and group.core.gathered for group in self.groups):
-            self._gather(_C.GATHER_FOR_BACKWARD)
+        for group in self.groups:
+            if not (group.is_shown and group.core.gathered):
+                self._gather(_C.GATHER_FOR_BACKWARD)
+                break
 
     def prepare_half_backward(self) -> None:
         """A backward for the inputs or for the weights alone is about to run, without sync.
@@ -361,17 +365,19 @@ class Unit:
         model = self.model
         model.join_backward()
         model.pass_newer_visits(self, time)
+        prefetcher = model.prefetcher
         for group in self.groups:
             group.core.begin_backward()
         self.expects_gradients = True
         first = visit not in model.visits
         if first:
             model.visits[visit] = visit.inputs
-            model.prefetcher.arrive(self)
+        if looks_ahead := first and prefetcher.has_work:
+            prefetcher.arrive(self)
         if self.gathers_in_backward:
             self._gather_for_backward()
-        if first:
-            model.prefetcher.look_ahead(self, None)
+        if looks_ahead:
+            prefetcher.look_ahead(self, None)
 
     @_compat.hide_from_compiler
     def reach_input(self, visit: Visit, last: bool) -> None:
@@ -388,16 +394,18 @@ class Unit:
     def end_backward(self, release: bool = True, whole: bool = False, spent: bool = False) -> None:
         """Backward has passed the unit or, with `whole`, has ended."""
         create_graph, self.expects_gradients = torch.is_grad_enabled(), False
-        owing = [group for group in self.groups if group.owes_reduction()]
+        owing = []
         # Its parameters go first, to make room for the reduction's buffer.
         for group in self.groups:
             core = group.core
+            if core.owes_reduction() or group.reducer.owes_reduction():
+                owing.append(group)
             free = core.end_backward(create_graph, spent)
             if not release or self._calls:
                 continue
             if free and core.gathered:
                 group.reshard()
-            elif whole and not create_graph and not core.wanted:
+            elif whole and group.is_shown and not create_graph and not core.wanted:
                 group.show_shards()
         if owing:
             self.model.reductions.start(owing)
@@ -408,6 +416,10 @@ class Unit:
             group.discard_backward(also_unsynced)
         if not self._calls:
             self.reshard()
+
+
+def _has_copy(group: Group) -> bool:
+    return group.core.gathered or group.core.gathering
 
 
 def _group_key(slot: Slot) -> tuple[Any, Any, str]:

@@ -138,7 +138,7 @@ def test_fsdpc_trains_without_the_names_that_older_torches_lack(rank, world):
     forbidden = []
     torch._C._set_storage_data_ptr_access_error_msg = lambda *args: forbidden.append(args)
     ours = import_afresh()
-    ours._compat.CAN_MOVE_MEMORY = False
+    ours._compat.move_memory = None
 
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("a", "b"))
     model = distribute_module(torch.nn.Linear(2, 4), mesh)

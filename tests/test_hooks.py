@@ -298,7 +298,7 @@ def test_a_side_loss_may_be_the_only_loss(rank, world):
     nested(rank, world, keep_side_loss).train(side_loss, steps=2)
 
 
-@pytest.mark.skipif(not _compat._CAN_GUARD, reason="this torch cannot guard freed storage")
+@pytest.mark.skipif(not _compat.CAN_GUARD, reason="this torch cannot guard freed storage")
 @on_ranks(2)
 def test_a_backward_that_bypasses_the_outputs_raises_until_the_unit_stays_gathered(rank, world):
     def from_a_hook(model, rank, index):

@@ -1,6 +1,7 @@
 """Every private torch name, and every difference between torch versions, that fsdpc relies on."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.autograd import profiler
 
 from fsdpc._compat import required
 
@@ -31,35 +33,32 @@ def call_at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def nodes_recorded() -> int:
-    """Grows whenever this thread adds a node to an autograd graph."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+# These run for every unit and step, so they are not wrapped in Python functions.
 
-
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+# Grows whenever this thread adds a node to an autograd graph.
+nodes_recorded: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+# What `nodes_recorded` gave just before a node was made.
+number_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+# What a view is a view of.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+hooks_of: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
+# How many dispatch modes, such as selective checkpointing's, are watching operators.
+watching_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# A context in which a DTensor's `grad` and `requires_grad` cost a fifth, as a plain tensor's do.
+quick_attributes = torch._C.DisableTorchFunctionSubclass
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """What a view is a view of."""
-    return tensor._base
-
-
-def has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-def number_of(node: Any) -> int:
-    """What `nodes_recorded` gave just before the node was made."""
-    return node._sequence_nr()
-
-
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+def profiled(label: str, unit: str, work: Callable[..., Any], *args: Any) -> Any:
+    """Do the work, under a name in torch's profile if one is being taken."""
+    if not profiler._is_profiler_enabled:
+        return work(*args)
+    with torch.profiler.record_function(f"fsdpc::{label} ({unit})"):
+        return work(*args)
 
 
 def hide_from_compiler(function: F) -> F:
@@ -150,30 +149,25 @@ def intercept_calls(module: nn.Module, around: Callable[..., Any]) -> Callable[[
 # ---- Storage
 
 
-# torch 2.12 and later.
-CAN_MOVE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-
-
-def move_memory(source: torch.UntypedStorage, empty: torch.UntypedStorage) -> None:
-    """Hand a storage's memory to an empty one. Tensors keep the storage that they have."""
-    source._swap_data_ptr_(empty)  # type: ignore[attr-defined]
+# Hands a storage's memory to an empty one; tensors keep the storage that they have. Torch 2.12 has
+# it, and before that it is None.
+move_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a = getattr(a, "_local_tensor", a)
+    if type(a) is not torch.Tensor:
+        a = getattr(a, "_local_tensor", a)
     return a.layout is torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 # Without the guard, some operators crash on a tensor whose storage was freed. Torch 2.14 has it,
 # and 2.13 only in CUDA builds. Those of 2.11 can set the message, but never clear it.
-_CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
-    if _CAN_GUARD:
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:
-    if _CAN_GUARD:
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)

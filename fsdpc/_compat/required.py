@@ -17,6 +17,7 @@ NAMES = {
         _C._from_dlpack
         _C._is_alias_of
         _C._len_torch_dispatch_stack
+        _C.DisableTorchFunctionSubclass
         _foreach_div_
         _foreach_mul_
         _foreach_norm

@@ -233,7 +233,7 @@ def test_freezing_and_thawing_may_come_at_any_point(rank, world):
             toggle("b")
 
 
-@pytest.mark.skipif(not _compat._CAN_GUARD, reason="this torch cannot guard freed storage")
+@pytest.mark.skipif(not _compat.CAN_GUARD, reason="this torch cannot guard freed storage")
 @on_ranks(2)
 def test_a_stale_reference_never_reads_another_units_weights(rank, world):
     uses = [torch.sum, torch.clone, lambda t: t @ t, lambda t: t[1, 1].item(), torch.Tensor.zero_]

@@ -51,6 +51,18 @@ static void compare_once(const fsdpc_device *variant, const fsdpc_device *refere
     OK(reference->pack(reference, &copy, 1, &error));
     CHECK(memcmp(got, want, bytes) == 0);
 
+    // The two places are aligned differently, as a rank's own rows and its slot may be.
+    int64_t skip = rand_r(&seed) % 33;
+    void *twin = random_values(copy.to_dtype, skip + count);
+    copy.to = memset(got, 0x55, bytes);
+    copy.count = count;
+    copy.repeat = (fsdpc_repeat){0};
+    copy.twin = fsdpc_element(twin, copy.to_dtype, skip);
+    copy.twin_streaming = rand_r(&seed) % 2;
+    OK(variant->pack(variant, &copy, 1, &error));
+    CHECK(memcmp(got, want, bytes) == 0 && memcmp(copy.twin, want, bytes) == 0);
+    free(twin);
+
     for (int t = 0; t < 3; t++)
         free((void *)terms[t].data);
     free(got);

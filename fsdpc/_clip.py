@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fsdpc import _compat
 from fsdpc._across import combined
 from fsdpc._compat import devices, dtensors, optimizers
+from fsdpc._optimizers import shards_behind
 from fsdpc._tensors import are_plain, by_kind
 
 
@@ -51,7 +52,9 @@ def clip_grad_norm_(
         raise ValueError(
             f"max_norm must be 0 or more and norm_type a number, not {max_norm} and {order}"
         )
-    grads = [grad for param in params if (grad := param.grad) is not None]
+    params = shards_behind(params)
+    with _compat.quick_attributes():
+        grads = [grad for param in params if (grad := param.grad) is not None]
     mine = optimizers.locals_of(grads)
     if not params:
         return torch.tensor(0.0)

@@ -37,6 +37,18 @@ def _live_units() -> list[Any]:
     return [unit for model in list(_models) for unit in model.units if unit.model is model]
 
 
+def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The same, but with its shard in place of any that is gathered."""
+    shards = {
+        id(leaf): shard
+        for unit in _live_units()
+        for group in unit.groups
+        if group.is_shown and group.has_leaves()
+        for leaf, shard in zip(group.leaves, group.shards.params, strict=True)
+    }
+    return [shards.get(id(param), param) for param in params] if shards else params
+
+
 @_compat.hide_from_compiler
 def _refuse_displaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """A parameter that is no longer in the model gets no gradient, and a step would skip it."""

@@ -211,3 +211,15 @@ def test_bad_input_is_named():
         clip_grad_norm_(nn.Linear(1, 1).named_parameters(), 1)
     with pytest.raises(ValueError, match="max_norm must be 0 or more"):
         clip_grad_norm_([plain(1)], -1)
+
+
+@on_ranks(2)
+def test_parameters_that_are_kept_gathered_stand_for_their_shards(rank, world):
+    model = fsdpc.fully_shard(nn.Linear(8, 4))
+    model.set_reshard_after_backward(False)
+    shards = list(model.parameters())
+    model(batch(rank, 0)).sum().backward()
+    before = clip_grad_norm_(shards, math.inf)
+    assert not isinstance(model.weight, DTensor) and before > 1
+    assert clip_grad_norm_(model.parameters(), 0.5) == before
+    assert clip_grad_norm_(shards, math.inf).item() == pytest.approx(0.5)

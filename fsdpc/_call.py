@@ -5,12 +5,13 @@ ready node first, so a mark on an output runs before everything that the call re
 included, and a mark on an input runs after all of it. Marks never break the bond between a tensor
 and its views, so in-place edits mean what they would without them.
 
-Where one unit's output goes straight into the next, the two share a mark: a seam.
+An input always gets a node of its own. Its producer's would be cheaper, but `autograd.grad` stops
+short of that one, and only the ranks that had recorded nothing in between could use it.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -23,10 +24,9 @@ _TABLES = frozenset(vars(torch.nn.Module()))
 
 
 class Listener(Protocol):
-    expects_gradients: bool
-
     def reach_output(self, visit: "Visit", time: int) -> None: ...
     def reach_input(self, visit: "Visit", last: bool) -> None: ...
+    def open_visits(self) -> Iterable["Visit"]: ...
 
 
 class Visit:
@@ -36,33 +36,21 @@ class Visit:
         self.unit = unit
         self.began = next(_clock)
         self.inputs = 0  # how many are marked
+        self.returned_input: int | None = None  # the time, if an input's mark is an output's too
 
     def _reach_output(self, time: int, *_: Any) -> None:
         self.unit.reach_output(self, time)
 
     def _reach_input(self, last: bool, gradients: Sequence[torch.Tensor | None]) -> None:
+        if self.returned_input is not None and not last:
+            self.unit.reach_output(self, self.returned_input)
         self.unit.reach_input(self, last)
         if torch.is_grad_enabled():  # with create_graph, these are the outputs of a new graph
-            for gradient in gradients:
+            # It also runs through the units around this one, whose inputs may never be reached.
+            visits = dict.fromkeys([*self.unit.open_visits(), self])
+            for gradient, visit in itertools.product(gradients, visits):
                 if gradient is not None and (node := gradient.grad_fn) is not None:
-                    node.register_prehook(functools.partial(self._reach_output, next(_clock)))
-
-
-class _Seam:
-    """A hook on the node that ends one visit, and that may begin another."""
-
-    __slots__ = ("next", "time", "visit")
-
-    def __init__(self, visit: Visit, time: int) -> None:
-        self.visit, self.time = visit, time
-        self.next: Visit | None = None
-
-    @_compat.hide_from_compiler
-    def __call__(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        # The node also runs if only another of its consumers has led to the loss.
-        if (later := self.next) is not None and later.unit.expects_gradients:
-            later._reach_input(False, gradients)
-        self.visit.unit.reach_output(self.visit, self.time)
+                    node.register_prehook(functools.partial(visit._reach_output, next(_clock)))
 
 
 class _Mark(torch.autograd.Function):
@@ -89,7 +77,7 @@ def _mark_in_place(tensor: torch.Tensor, reach: Callable[..., None]) -> None:
 
 def _hook(node: Any, reach: Callable[..., None]) -> None:
     node.register_prehook(reach)
-    node.metadata[_hook] = reach
+    node.metadata[_hook] = True
 
 
 def _marked_view(tensor: torch.Tensor, reach: Callable[..., None]) -> torch.Tensor:
@@ -106,7 +94,6 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 class Call:
     _inputs: Substitution | None = None
     _arguments: Any = None
-    _seam: Any = None  # the node whose mark an input shares
     _first_node = _first_own_node = 0
     outcome = _C.NO_GRAPH  # also if forward raises
 
@@ -144,7 +131,11 @@ class Call:
             if dtype is not None and tensor.dtype is not dtype:
                 tensor = _cast(tensor, dtype)
             if visit is not None and tensor.requires_grad and tensor.layout is torch.strided:
-                tensor = self._mark_input(visit, tensor)
+                base = _compat.base_of(tensor)
+                producer = (tensor if base is None else base).grad_fn
+                tensor = _marked_view(tensor, functools.partial(visit._reach_input, False))
+                self._marked.append((tensor, _compat.version(tensor), producer))
+                visit.inputs += 1
             if tensor is not original:
                 pairs.append((original, tensor))
         self._first_own_node = _compat.nodes_recorded()
@@ -160,25 +151,6 @@ class Call:
             )
         self._arguments = arguments
         return arguments
-
-    def _mark_input(self, visit: Visit, tensor: torch.Tensor) -> torch.Tensor:
-        visit.inputs += 1
-        base = _compat.base_of(tensor)
-        producer: Any = (tensor if base is None else base).grad_fn
-        if (
-            base is None
-            and producer is not None
-            and _compat.number_of(producer) == self._first_node - 1  # nothing runs in between
-            and type(seam := producer.metadata.get(_hook)) is _Seam
-            and seam.next is None
-            and not _compat.hooks_of(tensor)  # they expect this unit's gradients to be reduced
-            and not _compat.watching_modes()  # which expect the same operators in a recomputation
-        ):
-            seam.next, self._seam = visit, producer
-            return tensor
-        view = _marked_view(tensor, functools.partial(visit._reach_input, False))
-        self._marked.append((view, _compat.version(view), producer))
-        return view
 
     def leave(
         self,
@@ -206,13 +178,12 @@ class Call:
                     result = result.clone()
             results.append(result)
         if (visit := self._visit) is not None:
-            time = next(_clock)
-            reach = functools.partial(visit._reach_output, time)
+            reach = functools.partial(visit._reach_output, next(_clock))
             if ends_here := len(results) == 1 and self._is_free(results[0]):
-                _hook(results[0].grad_fn, _Seam(visit, time))
+                _hook(results[0].grad_fn, reach)
                 self.outcome = _C.MARKED_GRAPH
             else:
-                ends_here = self._mark_outputs(results, reach)
+                ends_here = self._mark_outputs(results, visit, reach)
             if not ends_here and recorded and self.module is not None:
                 self._holders += _attributes(self.module)  # where side losses are kept
             if recorded and not searched:
@@ -223,21 +194,21 @@ class Call:
                 # An edit in place leads backward past the input's mark, straight to its producer.
                 if producer is not None and _compat.version(tensor) != version:
                     producer.register_prehook(functools.partial(visit._reach_input, True))
-            unmarked = self.outcome == _C.NO_GRAPH and (
-                self._marked or self._seam is not None or is_trainable()
-            )
+            unmarked = self.outcome == _C.NO_GRAPH and (self._marked or is_trainable())
             if recorded and (unmarked or not searched):
                 self.outcome |= _C.HIDDEN_GRAPH
         if isinstance(output, torch.Tensor):
             return results[0]
         return Substitution(zip(found.values(), results, strict=True)).apply(output)
 
-    def _mark_outputs(self, results: list[torch.Tensor], reach: Callable[..., None]) -> bool:
+    def _mark_outputs(
+        self, results: list[torch.Tensor], visit: Visit, reach: Callable[..., None]
+    ) -> bool:
         """Puts the marked tensors in the results' places. Returns whether one was made last."""
         nodes = [result.grad_fn for result in results]
         newest = _compat.nodes_recorded() - 1
         ends_here = newest in [_compat.number_of(node) for node in nodes if node is not None]
-        feeding = _feeding_others(nodes, self._first_node - (self._seam is not None))
+        feeding = _feeding_others(nodes, self._first_node)
         for i, node in enumerate(nodes):
             if node is None:
                 continue
@@ -253,11 +224,13 @@ class Call:
                 # A new node would hide its uses inside the unit from retain_grad and autograd.grad.
                 if self._is_own(node):
                     _hook(node, reach)
+                else:  # a rank that uses only this one must still gather when the others do
+                    visit.returned_input = next(_clock)
             elif self._is_free(result):
                 _hook(node, reach)
-            elif base is None and node is not self._seam:
+            elif base is None:
                 _mark_in_place(result, reach)
-            else:  # a mark in place would copy a view's gradient, or reach an input's other uses
+            else:  # a mark in place on a view would copy its gradient
                 results[i] = _marked_view(result, reach)
         return ends_here
 

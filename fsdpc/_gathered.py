@@ -29,7 +29,7 @@ class Spares:
 
     def __init__(self, recycle: bool) -> None:
         self._recycle = recycle and _compat.move_memory is not None
-        self._full: list[torch.UntypedStorage] = []  # the newest last
+        self._full: list[torch.UntypedStorage] = []  # at most two, the newest last
         self._empty: list[torch.UntypedStorage] = []  # making one costs more than all else here
 
     def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:

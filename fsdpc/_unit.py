@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -342,6 +342,10 @@ class Unit:
             group.core.expect_gradients()
         self.model.join_backward()
         self.expects_gradients = True
+
+    def open_visits(self) -> Iterable[Visit]:
+        """Those that backward is in, of any unit of the model."""
+        return self.model.visits
 
     def in_backward(self) -> bool:
         return any(visit.unit is self for visit in self.model.visits)

@@ -1,4 +1,4 @@
-"""One unit's output going straight into the next, where the two share a mark."""
+"""One unit's output going straight into the next."""
 
 import functools
 
@@ -65,8 +65,8 @@ SAVE_PRODUCTS = functools.partial(
 MODELS = {
     "plain": (in_turn, joined),
     "second output unused": (drop_second, joined),
-    "skip connection": (skip_around_second, joined),
-    "second called twice on it": (feed_twice, joined),
+    "skip connection": (skip_around_second, chain),
+    "second called twice on it": (feed_twice, chain),
     "first called on its own output": (lambda p, x: p.b(p.first(p.first(p.a(x)))), joined),
     "passed through": (skip_around_second, lambda p, x: x),
     "passed through beside a result": (
@@ -94,47 +94,72 @@ def test_consecutive_units_train_exactly_and_end_resharded(rank, world, name):
 
 
 @on_ranks(2)
-def test_the_second_unit_gets_the_first_ones_tensor(rank, world):
+def test_a_hook_between_two_units_finds_the_second_reduced_and_resharded(rank, world):
     seen = []
 
     def outer(part, x):
-        seen.append(h := part.first(x))
-        return part.second(h)
+        out = part.second(h := part.first(part.a(x)))
+        h.register_hook(lambda _: seen.append(shows_shards(part.second)))
+        return out
 
-    model = pair(rank, world, outer, lambda p, x: seen.append(x) or joined(p, x)).model
-    model(batch(rank, 0))
-    assert seen[0] is seen[1]
-
-
-@on_ranks(2)
-def test_the_second_unit_is_resharded_before_the_first_ones_backward(rank, world):
-    model, seen = pair(rank, world).model, []
-    model.first.b.register_full_backward_pre_hook(
-        lambda *_: seen.append((shows_shards(model.first), shows_shards(model.second)))
-    )
-    batch_loss(model, rank, 0).backward()
-    assert seen == [(False, True)]
+    batch_loss(pair(rank, world, outer).model, rank, 0).backward()
+    assert seen == [True]
 
 
 @on_ranks(2)
-def test_two_models_may_meet_at_a_seam(rank, world):
+def test_one_model_may_feed_another(rank, world):
     twins = Twins(lambda: nn.Sequential(Part(joined), Part(joined)), rank, world)
     twins.shard("0", "1").train(steps=2)
 
 
-@on_ranks(2)
-def test_a_penalty_on_the_gradient_between_two_units_trains_exactly(rank, world):
-    def outer(part, x):
-        h = part.first(part.a(x))
-        return h, part.b(part.second(h))
+def with_hidden(part, x, log=False):
+    h = part.first(part.a(x))
+    if log:
+        h.norm().item()
+    return h, part.b(part.second(h))
 
+
+@pytest.mark.parametrize("logging_rank", [None, 0])
+@on_ranks(2)
+def test_a_penalty_on_the_gradient_between_two_units_trains_exactly(rank, world, logging_rank):
     def penalised(model, rank, index):
-        h, out = model(batch(rank, index))
+        h, out = model(batch(rank, index), log=rank == logging_rank)
         (slope,) = torch.autograd.grad(score(out), h, create_graph=True)
         return score(out) + slope.square().sum()
 
-    twins = pair(rank, world, outer)
+    twins = pair(rank, world, with_hidden)
     twins.train(penalised, steps=2)
+    assert shows_shards(twins.model)
+
+
+@on_ranks(2)
+def test_another_backward_may_come_before_that_penaltys(rank, world):
+    def penalty(model, rank, index):
+        h, out = model(batch(rank, index))
+        (slope,) = torch.autograd.grad(score(out), h, create_graph=True)
+        return slope.square().sum()
+
+    def usual(model, rank, index):
+        return score(model(batch(rank, index))[1])
+
+    twins = pair(rank, world, with_hidden)
+    later = penalty(twins.model, rank, 1)
+    twins.backward(usual)
+    later.backward()
+    twins.oracle.backward(penalty, 1)
+    twins.check_gradients()
+
+
+@pytest.mark.parametrize("reshard", [True, False])
+@on_ranks(2)
+def test_a_rank_may_use_only_the_input_that_a_unit_has_returned(rank, world, reshard):
+    def outer(part, x, both):
+        result, same = part.second(part.first(part.a(x)))
+        return part.b(result + same if both else same)
+
+    twins = pair(rank, world, outer, lambda p, x: (chain(p, x), x))
+    twins.model.second.set_reshard_after_forward(reshard)
+    twins.train(lambda m, r, i: score(m(batch(r, i), both=r == 0)), steps=2)
     assert shows_shards(twins.model)
 
 
@@ -151,7 +176,7 @@ def test_the_tensor_between_two_units_may_retain_its_gradient(rank, world):
 
 
 @on_ranks(2)
-def test_a_graph_with_a_seam_may_be_used_again(rank, world):
+def test_their_graph_may_be_used_again(rank, world):
     twins = pair(rank, world)
     loss = batch_loss(twins.model, rank, 0)
     for keep in (True, False):

@@ -41,7 +41,10 @@ def step_adam_locally(is_ours: Callable[[Tensor], bool]) -> None:
 
 
 def _locals(columns: tuple[list[Any], ...]) -> list[list[Tensor]] | None:
-    """None unless each has its parameter's shape, dtype and sharding, and a plain local tensor."""
+    """None unless each has its parameter's shape, dtype and sharding, and a plain local tensor.
+
+    Equal specs are made one object, so that the next step need not compare them.
+    """
     params, found = columns[0], []
     for column in columns:
         if column and (len(column) != len(params) or set(map(type, column)) != {DTensor}):
@@ -50,7 +53,7 @@ def _locals(columns: tuple[list[Any], ...]) -> list[list[Tensor]] | None:
             if tensor._spec is not param._spec:
                 if tensor._spec != param._spec:
                     return None
-                tensor._spec = param._spec  # so that the next step need not compare them
+                tensor._spec = param._spec
         found.append([tensor._local_tensor for tensor in column])
         if not set(map(type, found[-1])) <= {Tensor}:
             return None

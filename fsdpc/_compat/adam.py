@@ -6,6 +6,7 @@ than pass on the local ones. Working that out takes it longer than the step, on 
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fsdpc._compat.dtensors import local_of
+
+_spec_of = operator.attrgetter("_spec")
 _COLUMNS = 5  # parameters, gradients and three moments; the steps come next
 
 
@@ -45,16 +49,18 @@ def _locals(columns: tuple[list[Any], ...]) -> list[list[Tensor]] | None:
 
     Equal specs are made one object, so that the next step need not compare them.
     """
-    params, found = columns[0], []
+    specs, found = None, []
     for column in columns:
-        if column and (len(column) != len(params) or set(map(type, column)) != {DTensor}):
-            return None
-        for param, tensor in zip(params, column, strict=False):
-            if tensor._spec is not param._spec:
-                if tensor._spec != param._spec:
-                    return None
-                tensor._spec = param._spec
-        found.append([tensor._local_tensor for tensor in column])
+        if column:
+            if set(map(type, column)) != {DTensor}:
+                return None
+            own = [*map(_spec_of, column)]
+            if own != (specs := specs or own):
+                return None
+            if not all(map(operator.is_, own, specs)):
+                for tensor, spec in zip(column, specs, strict=True):
+                    tensor._spec = spec
+        found.append([*map(local_of, column)])
         if not set(map(type, found[-1])) <= {Tensor}:
             return None
     return found

@@ -87,8 +87,10 @@ def _marked_view(tensor: torch.Tensor, reach: Callable[..., None]) -> torch.Tens
     return view
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    if dtype is None or tensor.dtype is dtype or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(dtype)
 
 
 class Call:
@@ -127,9 +129,7 @@ class Call:
         self._first_node = _compat.nodes_recorded()
         pairs = []
         for original in found.values():
-            tensor = original if device is None else original.to(device)
-            if dtype is not None and tensor.dtype is not dtype:
-                tensor = _cast(tensor, dtype)
+            tensor = _cast(original if device is None else original.to(device), dtype)
             if visit is not None and tensor.requires_grad and tensor.layout is torch.strided:
                 base = _compat.base_of(tensor)
                 producer = (tensor if base is None else base).grad_fn
@@ -170,9 +170,8 @@ class Call:
             self._inputs.write_back()
 
         results = []
-        for result in found.values():
-            if dtype is not None and result.dtype is not dtype:
-                result = _cast(result, dtype)
+        for tensor in found.values():
+            result = _cast(tensor, dtype)
             for copy in gathered:
                 if _compat.shares_storage(result, copy):  # it must outlive the gathered copy
                     result = result.clone()

@@ -33,15 +33,13 @@ class Spares:
         self._empty: list[torch.UntypedStorage] = []  # making one costs more than all else here
 
     def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        full = self._full
-        if full and full[-1].nbytes() < nbytes:
-            full.reverse()
-        if full and full[-1].nbytes() >= nbytes:
-            _compat.move_memory(spare := full.pop(), storage)
-            self._empty.append(spare)
-        else:
-            full.clear()  # they would only add to the peak
-            storage.resize_(nbytes)
+        for i in reversed(range(len(self._full))):
+            if nbytes <= self._full[i].nbytes():
+                _compat.move_memory(spare := self._full.pop(i), storage)
+                self._empty.append(spare)
+                return
+        self.clear()  # they would only add to the peak
+        storage.resize_(nbytes)
 
     def free(self, storage: torch.UntypedStorage) -> None:
         if not self._recycle:

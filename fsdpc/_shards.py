@@ -103,7 +103,7 @@ class Shards:
         return tuple(map(dtensors.local_of, self.params))
 
     def update(self) -> None:
-        core, shards = self._core, tuple(map(dtensors.local_of, self.params))
+        core, shards = self._core, self.locals()
         with _compat.quick_attributes():
             settings: list[Any] = [*map(requires_grad_of, self.params)]
         if self._norms:

@@ -16,8 +16,9 @@ _Spec: TypeAlias = tuple[str, tuple[int, ...], int, str, str | None, bool]
 # Starts collectives, each a pattern with its `data` and `received`. Its result goes to the wait.
 _Launch: TypeAlias = Callable[[list[tuple[int, _Capsule, _Capsule | None]]], Any]
 _Wait: TypeAlias = Callable[[Any], None]
-# A module's table of parameters, a key in it, and an index into a list of values.
-_Places: TypeAlias = tuple[tuple[dict[str, Any], str, int], ...]
+# A module's table of parameters, a key in it, what to call in place of writing there, and the index
+# of the shard that belongs there.
+_Place: TypeAlias = tuple[dict[str, Any], str, Callable[[Any], None] | None, int]
 
 OUT_OF_STEP: str
 
@@ -47,12 +48,11 @@ RECOMPUTED: int
 def cpu_variants() -> list[str]:
     """The instruction sets that this processor has kernels for, fastest first."""
 
-def places_hold(places: _Places, values: list[Any], /) -> bool: ...
-def fill_places(places: _Places, values: list[Any], only: list[Any] = ..., /) -> None:
-    """With `only`, leave alone each place that does not hold its value from that list."""
-
 def same_memory(first: list[Any], second: list[Any], /) -> bool:
     """True only if the tensors are, pair by pair, the same contiguous elements."""
+
+def lie_plainly(tensors: tuple[_Tensor | None, ...], types: set[Any], /) -> bool:
+    """True only if each is None, or of one of the types and fit to be read as it lies."""
 
 def plain_array(array: NDArray[Any], /) -> NDArray[Any]:
     """The array if the engine can read it in place, or else a contiguous, aligned, native copy."""
@@ -162,6 +162,32 @@ class Group:
         """Collective. Raises OSError on every rank if one cannot load NCCL."""
     def connect_c10d(self, launch: _Launch, wait: _Wait, /) -> None: ...
     def all_reduce(self, tensor: _Tensor, /) -> None: ...
+
+@final
+class Latch:
+    shut: bool
+    def __new__(cls, action: Callable[[], None], /) -> Latch:
+        """The collector cannot see `action`, so it must not lead back to the latch."""
+    def __call__(self, *args: Any) -> None: ...
+
+@final
+class Roster:
+    def __new__(
+        cls, shards: tuple[_Tensor, ...], places: tuple[_Place, ...], torch: tuple[Any, ...], /
+    ) -> Roster: ...
+    def is_in_place(self) -> bool: ...
+    def is_as_planned(self, core: Unit, /) -> bool:
+        """Whether the shards train as it has planned and, unless transient, lie in its buffer."""
+    def give_way(self, leaves: list[Any], trainable: list[bool] = ..., /) -> None:
+        """Put other parameters in the modules, having set their requires_grad."""
+    def come_back(self, leaves: list[Any], trainable: list[bool], /) -> None:
+        """Undo that, where the modules still hold them. Shards follow leaves that were frozen or
+        thawed meanwhile."""
+    def take_gradients(self, leaves: list[Any], /) -> tuple[Any, ...]: ...
+    def gradients(self) -> tuple[Any, ...] | None:
+        """Those of the shards, or None if none has one."""
+    def deliver(self, reduced: list[tuple[int, _Capsule | None]], /) -> list[Any]:
+        """Make each capsule that shard's `.grad`. Returns the named shards that may have hooks."""
 
 @final
 class Order:

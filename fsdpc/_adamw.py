@@ -14,7 +14,7 @@ from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
 from fsdpc._compat.optimizers import divide, locals_of, sharded_alike
-from fsdpc._tensors import PLAIN, are_plain, by_kind, check_plain, grad_of
+from fsdpc._tensors import PLAIN, by_kind, check_plain, grad_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -100,10 +100,11 @@ class Batch:
             divide(alike, scale.reshape(()).to(device))
 
     def step(self, skip: Tensor | float) -> None:
-        if not self._params:
-            return
-        if not self._step_at_once(skip):
+        if self._params and not self._step_at_once(skip):
             self._step_with_care(skip)
+            self._count_writes()
+
+    def _count_writes(self) -> None:
         shards, _, *moments = self._columns
         torch.autograd.graph.increment_version(
             [*self._written, *shards, *itertools.chain(*moments), *self._steps]
@@ -113,13 +114,14 @@ class Batch:
         """Step all in one call if the engine can take every tensor as it lies."""
         shards = self._columns[0]
         tensors = list(itertools.chain(*self._columns, self._steps))
-        if not (are_plain(tensors) and has_kernels(shards[0].device)):
+        if not (PLAIN.issuperset(map(type, tensors)) and has_kernels(shards[0].device)):
             return False
         if len(set(map(id, shards))) < len(shards):
             return False
         for param, shard in zip(self._params, shards, strict=True):
             if param is shard:  # it may be a gathered parameter that has been freed since
                 self._check(param, [shard])
+        self._count_writes()  # before the kernel has pushed the tensors out of the caches
         try:
             self._launch(self._columns, self._steps, skip)
         except (ValueError, BufferError):
@@ -229,7 +231,7 @@ def _setting(value: Any, device: torch.device) -> Tensor | float:
     if isinstance(value, Tensor):
         (value,) = locals_of([value])
         if value.device == device:
-            return value.reshape(()).double()  # type: ignore[no-any-return]
+            return value.reshape(()).double().resolve_neg()  # type: ignore[no-any-return]
     return float(value)
 
 
@@ -239,7 +241,7 @@ def _as_step(step: Any, shard: Tensor) -> Tensor:
     (step,) = locals_of([step])
     if not isinstance(step, Tensor):
         return torch.tensor(step, dtype=torch.float32, device=device)
-    step = step.to(device, torch.float32)
+    step = step.to(device, torch.float32).resolve_neg()
     return step if step.ndim == 0 else step.reshape(())  # type: ignore[no-any-return]
 
 

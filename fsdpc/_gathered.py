@@ -33,13 +33,17 @@ class Spares:
         self._empty: list[torch.UntypedStorage] = []  # making one costs more than all else here
 
     def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        for i in reversed(range(len(self._full))):
-            if nbytes <= self._full[i].nbytes():
-                _compat.move_memory(spare := self._full.pop(i), storage)
-                self._empty.append(spare)
-                return
-        self.clear()  # they would only add to the peak
-        storage.resize_(nbytes)
+        full = self._full
+        if full and nbytes <= full[-1].nbytes():
+            spare = full.pop()
+        elif full and nbytes <= full[0].nbytes():
+            spare = full.pop(0)
+        else:
+            full.clear()  # they would only add to the peak
+            storage.resize_(nbytes)
+            return
+        _compat.move_memory(spare, storage)
+        self._empty.append(spare)
 
     def free(self, storage: torch.UntypedStorage) -> None:
         if not self._recycle:
@@ -47,7 +51,8 @@ class Spares:
             return
         spare = self._empty.pop() if self._empty else torch.UntypedStorage(0, device=storage.device)
         _compat.move_memory(storage, spare)
-        del self._full[:-1]
+        if len(self._full) == 2:
+            del self._full[0]
         self._full.append(spare)
 
     def clear(self) -> None:

@@ -17,7 +17,9 @@ from fsdpc._mesh import DataMesh
 from fsdpc._ranks import ranks_of
 from fsdpc._shards import Shards
 from fsdpc._slots import Slot
-from fsdpc._tensors import dtype_name, grad_of, lie_plainly, readable, requires_grad_of
+from fsdpc._tensors import PLAIN, dtype_name, readable
+
+Gradients = tuple[torch.Tensor | None, ...]
 
 
 @dataclass
@@ -181,11 +183,7 @@ class Group:
             memory.allocate(self.ranks.spares)
             _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
         self._complete(memory, purpose, fresh)
-        leaves, shards = self.leaves, self.shards
-        if [*map(requires_grad_of, leaves)] != shards.trainable:
-            for leaf, trainable in zip(leaves, shards.trainable, strict=True):
-                leaf.requires_grad = trainable
-        shards.give_way(leaves)
+        self.shards.roster.give_way(self.leaves, self.shards.trainable)
         self.is_shown = True
 
     def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
@@ -194,20 +192,14 @@ class Group:
 
     def show_shards(self) -> None:
         """Give the modules their shards back, with any freezing that was done in the meantime."""
-        if not self.is_shown:
-            return
-        self.is_shown = False
-        leaves, shards = self.leaves, self.shards
-        if [*map(requires_grad_of, leaves)] != shards.trainable:
-            for leaf, shard, trainable in zip(leaves, shards.params, shards.trainable, strict=True):
-                if leaf.requires_grad != trainable:
-                    shard.requires_grad = not trainable
-        shards.come_back(leaves)
+        if self.is_shown:
+            self.is_shown = False
+            self.shards.roster.come_back(self.leaves, self.shards.trainable)
 
     def show_again(self) -> None:
         """Undo `show_shards`."""
         if self.core.gathered:
-            self.shards.give_way(self.leaves)
+            self.shards.roster.give_way(self.leaves)
             self.is_shown = True
 
     def reshard(self, until_backward: bool = False) -> None:
@@ -225,26 +217,25 @@ class Group:
 
     # ---- Reducing
 
-    def take_gradients(self) -> list[torch.Tensor | None]:
-        gradients = [*map(grad_of, self.leaves)]
-        for leaf in self.leaves:
-            leaf.grad = None
-        return gradients
-
     def _readable(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
         if type(gradient) is not torch.Tensor:
             gradient = self.shards.shardings[index].local_gradient(gradient)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
+    def _all_readable(self, gradients: Gradients) -> Gradients:
+        return tuple(g if g is None else self._readable(g, i) for i, g in enumerate(gradients))
+
     def start_reduction(self) -> None:
         shards = self.shards
         if not self.is_connected:
             self.connect()
-        gradients = self.take_gradients() if self.has_leaves() else [None] * len(shards.params)
-        if not lie_plainly([g for g in gradients if g is not None]):
-            gradients = [g if g is None else self._readable(g, i) for i, g in enumerate(gradients)]
+        gradients: Gradients = (None,) * len(shards.params)
+        if self.has_leaves():
+            gradients = shards.roster.take_gradients(self.leaves)
+        if not _C.lie_plainly(gradients, PLAIN):
+            gradients = self._all_readable(gradients)
         for index, dtype in _compat.profiled(
-            "start_reduction", self.name, self.reducer.start_reduction, tuple(gradients)
+            "start_reduction", self.name, self.reducer.start_reduction, gradients
         ):
             arrived = getattr(gradients[index], "dtype", None)
             warnings.warn(
@@ -279,4 +270,4 @@ class Group:
     def discard_backward(self, also_unsynced: bool) -> None:
         for core in {self.core, self.reducer}:
             core.reset(also_unsynced)
-        self.take_gradients()
+        self.shards.roster.take_gradients(self.leaves)

@@ -72,6 +72,11 @@ class Model:
 
         Their inputs' marks normally say so, but a rank may have ignored an input that others used.
         """
+        for visit in self.visits:
+            if visit.began > time:
+                break
+        else:
+            return
         for visit in sorted(self.visits, key=_began, reverse=True):
             if visit.began <= time:
                 break

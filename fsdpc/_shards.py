@@ -12,7 +12,7 @@ from fsdpc import _C, _compat
 from fsdpc._compat import devices, dtensors, gradients
 from fsdpc._gathered import Layout
 from fsdpc._slots import Slot
-from fsdpc._tensors import dtype_name, grad_of, readable, requires_grad_of
+from fsdpc._tensors import dtype_name, readable
 
 
 class Shards:
@@ -45,46 +45,37 @@ class Shards:
         self.shardings = [tied[0].sharding for tied in self.slots_of]
         self.names = [tied[0].name for tied in self.slots_of]
         self._planned_for: object = None
-        pairs = list(zip(slots, self.index_of_slot, strict=True))
-        self._places = tuple((slot.table, slot.key, i) for slot, i in pairs)
-        self._plain = tuple((slot.table, slot.key, i) for slot, i in pairs if not slot.is_watched)
-        self._watched = [(slot, i) for slot, i in pairs if slot.is_watched]
+        places = tuple(
+            (slot.table, slot.key, slot.put if slot.is_watched else None, index)
+            for slot, index in zip(slots, self.index_of_slot, strict=True)
+        )
+        self.roster = _C.Roster(tuple(self.params), places, gradients.TORCH)
 
     def rename(self) -> None:
         names = [tied[0].name for tied in self.slots_of]
         if names != self.names:
             self.names, self._planned_for = names, None
 
-    def give_way(self, leaves: list[Any]) -> None:
-        """Put other parameters in the modules."""
-        _C.fill_places(self._plain, leaves)
-        for slot, index in self._watched:
-            slot.put(leaves[index])
-
-    def come_back(self, leaves: list[Any]) -> None:
-        """Undo that. Whatever else a module holds by now is left for `refresh` to look at."""
-        _C.fill_places(self._plain, self.params, leaves)
-        for slot, index in self._watched:
-            if slot.table.get(slot.key) is leaves[index]:
-                slot.put(slot.shard)
-
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: list[Any]) -> Iterator[None]:
         self.stand_ins = stand_ins
-        self.give_way(stand_ins)
+        self.roster.give_way(stand_ins)
         try:
             yield
         finally:
             self.stand_ins = None
-            self.give_way(self.params)
+            self.roster.give_way(self.params)
 
     # ---- Following the user's changes
 
     def refresh(self) -> None:
         """Catch up with whatever has replaced, cast, frozen or retied the modules' shards."""
-        if not _C.places_hold(self._places, self.params):
+        if not self.roster.is_in_place():
             self.rebind()
-        self.update()
+        core = self._core
+        settings = self._settings() if self._norms or core.transient else []
+        if settings != self._planned_for or not self.roster.is_as_planned(core):
+            self.update()
 
     def rebind(self) -> None:
         if self.stand_ins is not None:
@@ -102,16 +93,15 @@ class Shards:
     def locals(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(dtensors.local_of, self.params))
 
+    def _settings(self) -> list[Any]:
+        """What the plan depends on, beyond what the roster can compare with it."""
+        settings: list[Any] = [slot.compute_dtype() for slot in self._norms]
+        if self._core.transient:
+            settings += [(s.dtype, s.shape, s.device) for s in self.locals()]
+        return settings
+
     def update(self) -> None:
-        core, shards = self._core, self.locals()
-        with _compat.quick_attributes():
-            settings: list[Any] = [*map(requires_grad_of, self.params)]
-        if self._norms:
-            settings += map(Slot.compute_dtype, self._norms)
-        if core.transient:
-            settings += [(s.dtype, s.shape, s.device) for s in shards]
-        if settings == self._planned_for and (core.transient or core.holds(shards)):
-            return
+        core, shards, settings = self._core, self.locals(), self._settings()
         self._planned_for = None
         self.trainable = [param.requires_grad for param in self.params]
         if (layout := self.plan(core)) != self.layout:
@@ -179,16 +169,17 @@ class Shards:
 
     def local_gradients(self) -> tuple[torch.Tensor | None, ...]:
         """What the next reduction adds to. The user may have assigned any of them."""
-        with _compat.quick_attributes():
-            found = [*map(grad_of, self.params)]
-        for i, grad in enumerate(found):
-            if grad is not None:
-                found[i] = _local_gradient(self.params[i], grad, self.names[i])
-        return tuple(found)
+        if (found := self.roster.gradients()) is None:
+            return (None,) * len(self.params)
+        return tuple(
+            grad if grad is None else _local_gradient(param, grad, name)
+            for param, grad, name in zip(self.params, found, self.names, strict=True)
+        )
 
     def receive_gradients(self, reduced: list[tuple[int, Any]]) -> None:
         """Take the engine's finished results."""
-        gradients.deliver(self.params, reduced)
+        if hooked := self.roster.deliver(reduced):
+            gradients.run_hooks(hooked)
 
     def add_gradients(self, results: dict[int, torch.Tensor]) -> None:
         """Take results that have yet to be cast, moved and accumulated."""
@@ -200,7 +191,7 @@ class Shards:
                 param.grad = dtensors.wrap_like(param, result)
             else:
                 total += result
-        gradients.deliver(self.params, [(index, None) for index in results])
+        gradients.run_hooks([self.params[index] for index in results])
 
 
 def _replacement(slot: Slot) -> DTensor:

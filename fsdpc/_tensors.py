@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 import torch
 
 # For `map`, which then runs over a unit's parameters without a Python call for each.
-requires_grad_of = operator.attrgetter("requires_grad")
 grad_of = operator.attrgetter("grad")
 
 PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -59,18 +58,6 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
         and not any(map(torch.Tensor.is_neg, tensors))
         and not any(map(torch.Tensor.is_conj, tensors))
     )
-
-
-def lie_plainly(tensors: Sequence[torch.Tensor]) -> bool:
-    """A quick test for the usual case: if it holds, `readable` would return each as it is."""
-    try:
-        return (
-            are_plain(tensors)
-            and all(map(torch.Tensor.is_contiguous, tensors))
-            and not any(map(torch.Tensor.storage_offset, tensors))
-        )
-    except RuntimeError:  # some sparse layouts have no answer
-        return False
 
 
 def readable(tensor: torch.Tensor, role: str, name: str) -> torch.Tensor:

@@ -46,7 +46,8 @@ class Unit:
         self._outcome = _C.NO_GRAPH
         self.was_evaluated = False  # its last forward recorded no graph
         self._asked_for = False  # an unshard() is under way
-        self.expects_gradients = False  # the running backward knows that it must reduce the unit
+        # It is shut while the running backward knows that it must reduce the unit.
+        self._on_gradient = _C.Latch(functools.partial(_on_gradient, weakref.ref(self)))
         self.is_suspended = False  # its modules are plain ones for now
         self.casts = True  # its policy applies to inputs and outputs
         self._undo_interception: list[Callable[[], None]] = []
@@ -65,7 +66,7 @@ class Unit:
         members: dict[Any, list[Slot]] = {plain: [], **{key: [] for key in self._groups}}
         for slot in slots:
             members.setdefault(_group_key(slot), []).append(slot)
-        on_gradient = functools.partial(_on_gradient, weakref.ref(self))
+        on_gradient = self._on_gradient
         groups = {}
         for key, own in members.items():
             data = own[0].sharding.data if own else self.data
@@ -341,7 +342,7 @@ class Unit:
         for group in self.groups:
             group.core.expect_gradients()
         self.model.join_backward()
-        self.expects_gradients = True
+        self._on_gradient.shut = True
 
     def open_visits(self) -> Iterable[Visit]:
         """Those that backward is in, of any unit of the model."""
@@ -372,7 +373,7 @@ class Unit:
         prefetcher = model.prefetcher
         for group in self.groups:
             group.core.begin_backward()
-        self.expects_gradients = True
+        self._on_gradient.shut = True
         first = visit not in model.visits
         if first:
             model.visits[visit] = visit.inputs
@@ -397,7 +398,7 @@ class Unit:
 
     def end_backward(self, release: bool = True, whole: bool = False, spent: bool = False) -> None:
         """Backward has passed the unit or, with `whole`, has ended."""
-        create_graph, self.expects_gradients = torch.is_grad_enabled(), False
+        create_graph, self._on_gradient.shut = torch.is_grad_enabled(), False
         owing = []
         # Its parameters go first, to make room for the reduction's buffer.
         for group in self.groups:
@@ -415,7 +416,7 @@ class Unit:
             self.model.reductions.start(owing)
 
     def discard_backward(self, also_unsynced: bool) -> None:
-        self.expects_gradients = False
+        self._on_gradient.shut = False
         for group in self.groups:
             group.discard_backward(also_unsynced)
         if not self._calls:
@@ -432,7 +433,7 @@ def _group_key(slot: Slot) -> tuple[Any, Any, str]:
     return data.shard_group, data.replica_group, kind
 
 
-def _on_gradient(reference: "weakref.ref[Unit]", param: torch.Tensor) -> None:
+def _on_gradient(reference: "weakref.ref[Unit]") -> None:
     """Catches the gradients that reach a parameter by a way that passes no mark."""
-    if (unit := reference()) is not None and not unit.expects_gradients:
+    if (unit := reference()) is not None:
         unit.expect_gradients()

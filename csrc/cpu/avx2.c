@@ -94,10 +94,11 @@ static void move_plainly(const fsdpc_copy *copy, int64_t begin, int64_t end) {
                                        .twin = copy->twin ? (char *)copy->twin + begin : NULL});
 }
 
+// Faster than memcpy for what comes from memory or from another core, since it reads ahead.
 AVX2 void fsdpc_avx2_move(const fsdpc_copy *job) {
     const fsdpc_copy copy = *job;
     int64_t i = copy.streaming ? (int64_t)(-(uintptr_t)copy.to % 64) : 0;
-    if (i > copy.count || !(copy.streaming || copy.twin)) {
+    if (i > copy.count) {
         fsdpc_reference_move(job);
         return;
     }

@@ -50,24 +50,35 @@ typedef struct fsdpc_view {
 bool fsdpc_py_borrow(PyObject *tensor, const fsdpc_device *, const char *role, const char *name,
                      fsdpc_view *);
 
+// The same, but it also refuses a tensor whose values are not what its memory holds.
+bool fsdpc_py_borrow_values(PyObject *tensor, const fsdpc_device *, const char *role,
+                            const char *name, fsdpc_view *);
+
 // Checks a borrowed tensor's shape and, unless `dtype` is none, its dtype.
 bool fsdpc_py_expect(const fsdpc_view *, fsdpc_dtype dtype, const int64_t *shape, int ndim,
                      const char *role, const char *name);
 
-// Whether two contiguous tensors are the same elements, in the same shape. It never raises.
-bool fsdpc_py_same_memory(PyObject *, PyObject *);
+// Asks the processor to fetch tensors now, so that it does not wait for each in turn.
+void fsdpc_py_warm(PyObject *const *tensors, Py_ssize_t count);
+
+static inline void fsdpc_py_warm_all(PyObject *list_or_tuple) {
+    fsdpc_py_warm(PySequence_Fast_ITEMS(list_or_tuple), PySequence_Fast_GET_SIZE(list_or_tuple));
+}
 
 // A DLPack capsule of part of a buffer. It holds a reference to the buffer.
 PyObject *fsdpc_py_export(fsdpc_buffer *, const fsdpc_device *, const fsdpc_view *);
+
+// Consumes such a capsule, and gives a tensor of the library that `tensor_type` is from.
+PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type);
 
 // ---- c10d.c
 
 // The transport over a process group, by way of two Python functions that _C.pyi describes.
 fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *, PyObject *launch, PyObject *wait);
 
-// ---- cuda.c, device.c, group.c, order.c, slots.c, unit.c
+// ---- cuda.c, device.c, group.c, latch.c, order.c, roster.c, unit.c
 
-extern PyMethodDef fsdpc_py_cuda_functions[], fsdpc_py_slot_functions[];
+extern PyMethodDef fsdpc_py_cuda_functions[], fsdpc_py_tensor_functions[];
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;
@@ -99,5 +110,5 @@ bool fsdpc_py_claim(bool *busy);
 
 static inline PyObject *fsdpc_py_none_if(bool ok) { return ok ? Py_NewRef(Py_None) : NULL; }
 
-extern PyTypeObject fsdpc_py_device_type, fsdpc_py_group_type, fsdpc_py_order_type,
-    fsdpc_py_unit_type;
+extern PyTypeObject fsdpc_py_device_type, fsdpc_py_group_type, fsdpc_py_latch_type,
+    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_unit_type;

@@ -106,7 +106,7 @@ static PyObject *sum(fsdpc_py_device *self, PyObject *args) {
 static void *borrow_number(fsdpc_py_device *self, PyObject *tensor, fsdpc_dtype dtype,
                            const char *name) {
     fsdpc_view view;
-    bool ok = fsdpc_py_borrow(tensor, self->device, "the", name, &view) &&
+    bool ok = fsdpc_py_borrow_values(tensor, self->device, "the", name, &view) &&
               fsdpc_py_expect(&view, dtype, NULL, 0, "the", name);
     return ok ? view.data : NULL;
 }
@@ -122,11 +122,12 @@ static bool read_number(fsdpc_py_device *self, PyObject *object, const char *nam
 // The kernels see a complex number as two real ones.
 static bool borrow_reals(fsdpc_py_device *self, PyObject *tensor, const char *name,
                          fsdpc_view *view) {
-    return fsdpc_py_borrow(tensor, self->device, "the", name, view) &&
+    return fsdpc_py_borrow_values(tensor, self->device, "the", name, view) &&
            casts(view->dtype, view->dtype);
 }
 
 enum { PARAM, GRAD, MEAN, SQUARE, PEAK, STEP, COLUMNS };
+enum { WARM_ROWS = 8 };
 
 static bool borrow_run(fsdpc_py_device *self, PyObject *const *columns, Py_ssize_t i,
                        fsdpc_adamw_run *run) {
@@ -137,8 +138,8 @@ static bool borrow_run(fsdpc_py_device *self, PyObject *const *columns, Py_ssize
         return false;
     void *data[STEP] = {0};
     for (int c = GRAD; c < STEP && PyTuple_GET_SIZE(columns[c]) > 0; c++) {
-        if (!fsdpc_py_borrow(PyTuple_GET_ITEM(columns[c], i), self->device, "the", names[c],
-                             &view) ||
+        if (!fsdpc_py_borrow_values(PyTuple_GET_ITEM(columns[c], i), self->device, "the", names[c],
+                                    &view) ||
             !fsdpc_py_expect(&view, param.dtype, param.shape, param.ndim, "the", names[c]))
             return false;
         data[c] = view.data;
@@ -180,8 +181,12 @@ static PyObject *adamw(fsdpc_py_device *self, PyObject *args) {
     }
     fsdpc_adamw_run *runs = fsdpc_py_array(count, sizeof *runs);
     bool ok = runs != NULL;
-    for (Py_ssize_t i = 0; ok && i < count; i++)
+    for (Py_ssize_t i = 0; ok && i < count; i++) {
+        for (int c = 0; c < COLUMNS && i % WARM_ROWS == 0; c++)
+            if (PyTuple_GET_SIZE(columns[c]) > 0)
+                fsdpc_py_warm(&PyTuple_GET_ITEM(columns[c], i), Py_MIN(WARM_ROWS, count - i));
         ok = borrow_run(self, columns, i, &runs[i]);
+    }
     if (ok) {
         fsdpc_error error;
         fsdpc_status status;

@@ -8,11 +8,11 @@
 
 // ---- In
 
-static const fsdpc_dl_exchange *exchange_table(PyObject *tensor) {
+static const fsdpc_dl_exchange *exchange_table(PyObject *type) {
     static PyObject *attribute;
     if (!attribute && !(attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__")))
         return NULL;
-    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(tensor), attribute);
+    PyObject *capsule = PyObject_GetAttr(type, attribute);
     const fsdpc_dl_exchange *table =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule); // the table lives as long as the process
@@ -38,7 +38,7 @@ static bool describe(PyObject *object, const char *role, const char *name,
             PyErr_Format(PyExc_ValueError, "%s %s %s", role, name, fault);
         return !fault;
     }
-    const fsdpc_dl_exchange *table = exchange_table(object);
+    const fsdpc_dl_exchange *table = exchange_table((PyObject *)Py_TYPE(object));
     if (!table) {
         PyErr_Clear();
         PyErr_Format(PyExc_TypeError, "%s %s must be a tensor, not %s", role, name,
@@ -77,6 +77,33 @@ bool fsdpc_py_borrow(PyObject *object, const fsdpc_device *device, const char *r
     return !fault;
 }
 
+// `method` is where the name's object is kept.
+static bool answers_zero(PyObject *tensor, const char *name, PyObject **method) {
+    if (!*method && !(*method = PyUnicode_InternFromString(name)))
+        return false;
+    PyObject *answer = PyObject_CallMethodNoArgs(tensor, *method);
+    bool zero = answer && PyObject_Not(answer) == 1;
+    Py_XDECREF(answer);
+    return zero;
+}
+
+// DLPack knows nothing of torch's lazy negation and conjugation.
+static bool is_resolved(PyObject *tensor, fsdpc_dtype dtype) {
+    static PyObject *is_neg, *is_conj;
+    return answers_zero(tensor, "is_neg", &is_neg) &&
+           (fsdpc_dtype_parts(dtype) < 2 || answers_zero(tensor, "is_conj", &is_conj));
+}
+
+bool fsdpc_py_borrow_values(PyObject *object, const fsdpc_device *device, const char *role,
+                            const char *name, fsdpc_view *view) {
+    if (!fsdpc_py_borrow(object, device, role, name, view))
+        return false;
+    bool ok = fsdpc_py_is_array(object) || is_resolved(object, view->dtype);
+    if (!ok && !PyErr_Occurred())
+        PyErr_Format(PyExc_ValueError, "%s %s is a negated or conjugated view", role, name);
+    return ok;
+}
+
 bool fsdpc_py_expect(const fsdpc_view *view, fsdpc_dtype dtype, const int64_t *shape, int ndim,
                      const char *role, const char *name) {
     if (dtype && view->dtype != dtype) {
@@ -95,8 +122,20 @@ bool fsdpc_py_expect(const fsdpc_view *view, fsdpc_dtype dtype, const int64_t *s
     return same;
 }
 
-bool fsdpc_py_same_memory(PyObject *first, PyObject *second) {
-    const fsdpc_dl_exchange *table = exchange_table(first);
+void fsdpc_py_warm(PyObject *const *items, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++)
+        __builtin_prefetch(items[i]);
+    // In torch the first field points at the rest. A wrong guess costs nothing.
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (Py_TYPE(items[i])->tp_basicsize > (Py_ssize_t)sizeof(PyObject))
+            for (int line = 0; line < 4; line++)
+                __builtin_prefetch((void *)(*(uintptr_t *)(items[i] + 1) + 64 * line));
+}
+
+// ---- Questions about many tensors
+
+static bool is_same_memory(PyObject *first, PyObject *second) {
+    const fsdpc_dl_exchange *table = exchange_table((PyObject *)Py_TYPE(first));
     fsdpc_dl_tensor a, b;
     if (!table || table->dltensor_from_py_object_no_sync(first, &a) != 0 ||
         table->dltensor_from_py_object_no_sync(second, &b) != 0) {
@@ -109,6 +148,49 @@ bool fsdpc_py_same_memory(PyObject *first, PyObject *second) {
         same = a.shape[d] == b.shape[d];
     return same && is_contiguous(&a) && is_contiguous(&b);
 }
+
+static PyObject *same_memory(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected two lists of tensors");
+    PyObject *a = args[0], *b = args[1];
+    fsdpc_py_warm_all(a);
+    fsdpc_py_warm_all(b);
+    bool same = PyList_GET_SIZE(a) == PyList_GET_SIZE(b);
+    for (Py_ssize_t i = 0; same && i < PyList_GET_SIZE(a) && i < PyList_GET_SIZE(b); i++)
+        same = is_same_memory(PyList_GET_ITEM(a, i), PyList_GET_ITEM(b, i));
+    return PyBool_FromLong(same);
+}
+
+// A view of freed storage exports its offset as if that were an address.
+static bool lies_plainly(PyObject *tensor) {
+    static PyObject *offset;
+    fsdpc_dl_tensor found;
+    return describe(tensor, "a", "tensor", &found) && is_contiguous(&found) &&
+           is_resolved(tensor, fsdpc_dtype_from_dlpack(found.dtype.code, found.dtype.bits)) &&
+           answers_zero(tensor, "storage_offset", &offset);
+}
+
+static PyObject *lie_plainly(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[0]) || !PyAnySet_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of tensors and a set of types");
+    bool all = true;
+    fsdpc_py_warm_all(args[0]);
+    for (Py_ssize_t i = 0; all && i < PyTuple_GET_SIZE(args[0]); i++) {
+        PyObject *tensor = PyTuple_GET_ITEM(args[0], i);
+        all = tensor == Py_None ||
+              (PySet_Contains(args[1], (PyObject *)Py_TYPE(tensor)) == 1 && lies_plainly(tensor));
+    }
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return NULL;
+    PyErr_Clear(); // such as torch's refusal to describe a sparse tensor
+    return PyBool_FromLong(all);
+}
+
+PyMethodDef fsdpc_py_tensor_functions[] = {
+    FSDPC_PY_METHOD(same_memory, METH_FASTCALL),
+    FSDPC_PY_METHOD(lie_plainly, METH_FASTCALL),
+    {0},
+};
 
 // ---- Out
 
@@ -156,4 +238,15 @@ PyObject *fsdpc_py_export(fsdpc_buffer *buffer, const fsdpc_device *device,
     if (!capsule)
         delete_export(&out->managed);
     return capsule;
+}
+
+PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type) {
+    const fsdpc_dl_exchange *table = exchange_table(tensor_type);
+    if (!table)
+        return PyErr_Format(PyExc_TypeError, "%R has no DLPack exchange table", tensor_type);
+    fsdpc_dl_managed *managed = PyCapsule_GetPointer(capsule, CAPSULE);
+    void *tensor = NULL;
+    if (managed && PyCapsule_SetName(capsule, "used_" CAPSULE) == 0) // ownership moves here
+        table->managed_tensor_to_py_object_no_sync(managed, &tensor);
+    return tensor;
 }

@@ -258,12 +258,16 @@ static PyObject *adopt(py_unit *self, PyObject *tensors) {
     return capsules;
 }
 
-static PyObject *holds(py_unit *self, PyObject *tensors) {
+bool fsdpc_py_holds(const py_unit *self, PyObject *tensors) {
     const void **shards = borrow_shards(self, tensors);
     PyErr_Clear(); // a tensor that cannot be a shard is not held; adopting it will say why
     bool held = shards && fsdpc_unit_holds(&self->unit, shards);
     PyMem_Free(shards);
-    return PyBool_FromLong(held);
+    return held;
+}
+
+static PyObject *holds(py_unit *self, PyObject *tensors) {
+    return PyBool_FromLong(fsdpc_py_holds(self, tensors));
 }
 
 // ---- Forward
@@ -389,7 +393,10 @@ static fsdpc_term *borrow_each(const py_unit *self, PyObject *tensors,
 
 // Appends (index, value) to a list, or clears the list. Takes over `value`, which may be NULL.
 static void append_pair(PyObject **list, int index, PyObject *value) {
-    PyObject *pair = Py_BuildValue("(iN)", index, value);
+    PyObject *number = value ? PyLong_FromLong(index) : NULL;
+    PyObject *pair = number ? PyTuple_Pack(2, number, value) : NULL;
+    Py_XDECREF(number);
+    Py_XDECREF(value);
     if (!pair || PyList_Append(*list, pair) != 0)
         Py_CLEAR(*list);
     Py_XDECREF(pair);

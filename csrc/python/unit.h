@@ -16,4 +16,7 @@ typedef struct py_unit {
     struct py_unit *next_orphan;
 } py_unit;
 
+// Whether a tuple of tensors are the shards in the unit's flat buffer. It never raises.
+bool fsdpc_py_holds(const py_unit *, PyObject *tensors);
+
 extern PyGetSetDef fsdpc_py_unit_properties[];

@@ -14,7 +14,6 @@ NAMES = {
         _C._dynamo.eval_frame._FrameAction
         _C._dynamo.eval_frame._FrameExecStrategy
         _C._dynamo.eval_frame.set_code_exec_strategy
-        _C._from_dlpack
         _C._is_alias_of
         _C._len_torch_dispatch_stack
         _C.DisableTorchFunctionSubclass

@@ -1,0 +1,312 @@
+// _C.Roster: a group's shards and their places in the modules, with the loops that run over all of
+// them at every gather and reduction. The model's compute has left the caches cold by then, so an
+// interpreted loop would cost more than the work in it.
+//
+// Any call into Python may change a list, so their items are fetched afresh and owned.
+#include "python/unit.h"
+
+// Where a module holds a shard. `put` is None, or what must be called to change that.
+typedef struct place {
+    PyObject *table, *key, *put;
+    Py_ssize_t index;
+} place;
+
+// What _compat lends: see `TORCH` there.
+enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, HOOKS, TORCH_ITEMS };
+
+typedef struct roster {
+    PyVarObject ob_base;
+    PyObject *shards, *torch, *given; // tuples; the last keeps the places' objects alive
+    place places[];
+} roster;
+
+static struct {
+    PyObject *requires_grad, *grad, *enter, *exit, *keywords;
+} names;
+
+static bool make_names(void) {
+    return names.keywords || ((names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
+                              (names.grad = PyUnicode_InternFromString("grad")) &&
+                              (names.enter = PyUnicode_InternFromString("__enter__")) &&
+                              (names.exit = PyUnicode_InternFromString("__exit__")) &&
+                              (names.keywords = PyTuple_Pack(1, names.requires_grad)));
+}
+
+static PyObject *torchs(const roster *self, int item) {
+    return PyTuple_GET_ITEM(self->torch, item);
+}
+
+static Py_ssize_t count_of(const roster *self) { return PyTuple_GET_SIZE(self->shards); }
+
+static PyObject *shard_of(const roster *self, Py_ssize_t index) {
+    return PyTuple_GET_ITEM(self->shards, index);
+}
+
+// Takes over `result`, and says whether there was one.
+static bool done(PyObject *result) {
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static PyObject *item_of(PyObject *list, Py_ssize_t index) {
+    return Py_XNewRef(PyList_GetItem(list, index));
+}
+
+// Between these two, a DTensor's attributes are read without its __torch_function__.
+static PyObject *begin_quiet(const roster *self) {
+    PyObject *context = PyObject_CallNoArgs(torchs(self, QUIET));
+    if (context && !done(PyObject_CallMethodNoArgs(context, names.enter)))
+        Py_CLEAR(context);
+    return context;
+}
+
+static bool end_quiet(PyObject *context) {
+    if (!context)
+        return false;
+    PyObject *type, *value, *traceback, *args[] = {context, Py_None, Py_None, Py_None};
+    PyErr_Fetch(&type, &value, &traceback);
+    bool ok = done(PyObject_VectorcallMethod(names.exit, args, 4, NULL));
+    Py_DECREF(context);
+    if (type)
+        PyErr_Restore(type, value, traceback);
+    return ok && !type;
+}
+
+// ---- Places. Like `is_trainable`, the questions give 1 or 0, or -1 with an exception.
+
+static int holds(const place *at, PyObject *value) {
+    PyObject *found = PyObject_GetItem(at->table, at->key);
+    if (!found && PyErr_ExceptionMatches(PyExc_KeyError)) {
+        PyErr_Clear();
+        return 0;
+    }
+    bool same = found == value;
+    return done(found) ? same : -1;
+}
+
+static bool put(const place *at, PyObject *value) {
+    return at->put == Py_None ? PyObject_SetItem(at->table, at->key, value) == 0
+                              : done(PyObject_CallOneArg(at->put, value));
+}
+
+static PyObject *is_in_place(roster *self, PyObject *unused) {
+    fsdpc_py_warm_all(self->shards);
+    int all = 1;
+    for (Py_ssize_t i = 0; all == 1 && i < Py_SIZE(self); i++)
+        all = holds(&self->places[i], shard_of(self, self->places[i].index));
+    return all < 0 ? NULL : PyBool_FromLong(all);
+}
+
+static int is_trainable(PyObject *tensor) {
+    PyObject *flag = PyObject_GetAttr(tensor, names.requires_grad);
+    bool set = flag == Py_True;
+    return done(flag) ? set : -1;
+}
+
+static PyObject *is_as_planned(roster *self, PyObject *object) {
+    if (!Py_IS_TYPE(object, &fsdpc_py_unit_type))
+        return PyErr_Format(PyExc_TypeError, "expected a Unit");
+    py_unit *core = (py_unit *)object;
+    PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? begin_quiet(self) : NULL;
+    bool same = quiet != NULL;
+    for (Py_ssize_t i = 0; same && i < count_of(self); i++) {
+        PyObject *local = PyObject_GetAttr(shard_of(self, i), torchs(self, LOCAL));
+        PyTuple_SET_ITEM(locals, i, local);
+        int trainable = local ? is_trainable(shard_of(self, i)) : -1;
+        const fsdpc_plan *plan = core->unit.plan;
+        same = plan->count == count_of(self) && trainable == plan->params[i].spec.trainable;
+    }
+    bool ok = end_quiet(quiet);
+    if (ok && same)
+        fsdpc_py_warm_all(locals);
+    same = ok && same && (core->unit.settings.transient || fsdpc_py_holds(core, locals));
+    Py_XDECREF(locals);
+    return ok ? PyBool_FromLong(same) : NULL;
+}
+
+// ---- Changing places with the gathered parameters
+
+static bool are_lists(PyObject *const *args, Py_ssize_t count) {
+    bool ok = count == 1 || count == 2;
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = PyList_Check(args[i]);
+    if (!ok)
+        PyErr_SetString(PyExc_TypeError, "expected a list of tensors, and perhaps one of flags");
+    return ok;
+}
+
+// Where a leaf's requires_grad is not the flag, either it gets the flag or its shard follows it.
+static bool reconcile(roster *self, PyObject *leaves, PyObject *flags, bool leaf_wins) {
+    bool ok = true;
+    fsdpc_py_warm_all(leaves);
+    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
+        PyObject *leaf = item_of(leaves, i);
+        int found = leaf ? is_trainable(leaf) : -1;
+        PyObject *flag = found < 0 ? NULL : PyList_GetItem(flags, i);
+        if ((ok = flag != NULL) && found != (flag == Py_True))
+            ok = PyObject_SetAttr(leaf_wins ? shard_of(self, i) : leaf, names.requires_grad,
+                                  found == leaf_wins ? Py_True : Py_False) == 0;
+        Py_XDECREF(leaf);
+    }
+    return ok;
+}
+
+static PyObject *give_way(roster *self, PyObject *const *args, Py_ssize_t count) {
+    bool ok = are_lists(args, count) && (count == 1 || reconcile(self, args[0], args[1], false));
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
+        PyObject *leaf = item_of(args[0], self->places[i].index);
+        ok = leaf && put(&self->places[i], leaf);
+        Py_XDECREF(leaf);
+    }
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count) {
+    bool ok = are_lists(args, count) && (count == 1 || reconcile(self, args[0], args[1], true));
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
+        const place *at = &self->places[i];
+        PyObject *leaf = item_of(args[0], at->index);
+        int found = leaf ? holds(at, leaf) : -1;
+        ok = found == 0 || (found == 1 && put(at, shard_of(self, at->index)));
+        Py_XDECREF(leaf);
+    }
+    return fsdpc_py_none_if(ok);
+}
+
+// ---- Gradients
+
+static PyObject *take_gradients(roster *self, PyObject *leaves) {
+    PyObject *gradients = are_lists(&leaves, 1) ? PyTuple_New(PyList_GET_SIZE(leaves)) : NULL;
+    for (Py_ssize_t i = 0; gradients && i < PyTuple_GET_SIZE(gradients); i++) {
+        PyObject *leaf = item_of(leaves, i);
+        PyObject *gradient = leaf ? PyObject_GetAttr(leaf, names.grad) : NULL;
+        PyTuple_SET_ITEM(gradients, i, gradient);
+        if (!gradient || PyObject_SetAttr(leaf, names.grad, Py_None) != 0)
+            Py_CLEAR(gradients);
+        Py_XDECREF(leaf);
+    }
+    return gradients;
+}
+
+static PyObject *gradients(roster *self, PyObject *unused) {
+    PyObject *found = PyTuple_New(count_of(self)), *quiet = found ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL, any = false;
+    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
+        PyObject *gradient = PyObject_GetAttr(shard_of(self, i), names.grad);
+        PyTuple_SET_ITEM(found, i, gradient);
+        ok = gradient != NULL;
+        any |= gradient != Py_None;
+    }
+    PyObject *result = end_quiet(quiet) ? Py_NewRef(any ? found : Py_None) : NULL;
+    Py_XDECREF(found);
+    return result;
+}
+
+static bool set_gradient(roster *self, PyObject *shard, PyObject *capsule) {
+    PyObject *dtensor = torchs(self, DTENSOR);
+    PyObject *local = fsdpc_py_import(capsule, dtensor);
+    PyObject *spec = local ? PyObject_GetAttr(shard, torchs(self, SPEC)) : NULL;
+    PyObject *args[] = {dtensor, local, spec, Py_False};
+    PyObject *wrapped =
+        spec ? PyObject_Vectorcall(torchs(self, WRAP), args, 3, names.keywords) : NULL;
+    bool ok = wrapped && PyObject_SetAttr(shard, names.grad, wrapped) == 0;
+    Py_XDECREF(wrapped);
+    Py_XDECREF(spec);
+    Py_XDECREF(local);
+    return ok;
+}
+
+// Adds the shard to the list if it has hooks.
+static bool deliver_one(roster *self, PyObject *pair, PyObject *hooked) {
+    bool is_pair = PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2;
+    Py_ssize_t index = is_pair ? PyLong_AsSsize_t(PyTuple_GET_ITEM(pair, 0)) : -1;
+    if (index < 0 || index >= count_of(self)) {
+        PyErr_SetString(PyExc_TypeError, "expected a shard's index, and a capsule or None");
+        return false;
+    }
+    PyObject *shard = shard_of(self, index), *capsule = PyTuple_GET_ITEM(pair, 1);
+    if (capsule != Py_None && !set_gradient(self, shard, capsule))
+        return false;
+    PyObject *hooks = PyObject_GetAttr(shard, torchs(self, HOOKS));
+    bool has_none = hooks == Py_None;
+    return done(hooks) && (has_none || PyList_Append(hooked, shard) == 0);
+}
+
+static PyObject *deliver(roster *self, PyObject *reduced) {
+    PyObject *hooked = are_lists(&reduced, 1) ? PyList_New(0) : NULL;
+    PyObject *quiet = hooked ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL;
+    for (Py_ssize_t i = 0; ok && i < PyList_GET_SIZE(reduced); i++) {
+        PyObject *pair = item_of(reduced, i);
+        ok = deliver_one(self, pair, hooked);
+        Py_DECREF(pair);
+    }
+    if (!end_quiet(quiet))
+        Py_CLEAR(hooked);
+    return hooked;
+}
+
+// ---- The type
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *shards, *given, *torch;
+    if (!make_names() || !PyArg_ParseTuple(args, "O!O!O!", &PyTuple_Type, &shards, &PyTuple_Type,
+                                           &given, &PyTuple_Type, &torch))
+        return NULL;
+    roster *self = (roster *)type->tp_alloc(type, PyTuple_GET_SIZE(given));
+    if (!self)
+        return NULL;
+    self->shards = Py_NewRef(shards);
+    self->given = Py_NewRef(given);
+    self->torch = Py_NewRef(torch);
+    bool ok = PyTuple_GET_SIZE(torch) == TORCH_ITEMS;
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
+        place *at = &self->places[i];
+        PyObject *item = PyTuple_GET_ITEM(given, i);
+        ok = PyTuple_Check(item) &&
+             PyArg_ParseTuple(item, "OOOn", &at->table, &at->key, &at->put, &at->index) &&
+             at->index >= 0 && at->index < count_of(self);
+    }
+    if (!ok) {
+        Py_CLEAR(self);
+        PyErr_SetString(PyExc_TypeError, "expected shards, their places, and torch's parts");
+    }
+    return (PyObject *)self;
+}
+
+// It needs no tp_clear: like a tuple, it is in a cycle only by way of something that has one.
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+    roster *self = (roster *)object;
+    Py_VISIT(self->shards);
+    Py_VISIT(self->given);
+    Py_VISIT(self->torch);
+    return 0;
+}
+
+static void destroy(PyObject *object) {
+    roster *self = (roster *)object;
+    PyObject_GC_UnTrack(object);
+    Py_XDECREF(self->shards);
+    Py_XDECREF(self->given);
+    Py_XDECREF(self->torch);
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyMethodDef methods[] = {
+    FSDPC_PY_METHOD(is_in_place, METH_NOARGS), FSDPC_PY_METHOD(is_as_planned, METH_O),
+    FSDPC_PY_METHOD(give_way, METH_FASTCALL),  FSDPC_PY_METHOD(come_back, METH_FASTCALL),
+    FSDPC_PY_METHOD(take_gradients, METH_O),   FSDPC_PY_METHOD(gradients, METH_NOARGS),
+    FSDPC_PY_METHOD(deliver, METH_O),          {0},
+};
+
+PyTypeObject fsdpc_py_roster_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "fsdpc._C.Roster",
+    .tp_basicsize = sizeof(roster),
+    .tp_itemsize = sizeof(place),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = create,
+    .tp_dealloc = destroy,
+    .tp_traverse = traverse,
+    .tp_methods = methods,
+};

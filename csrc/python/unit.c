@@ -320,12 +320,18 @@ static fsdpc_status gather_now(fsdpc_unit *unit, fsdpc_operation purpose, void *
     return fsdpc_unit_finish_gather(unit, data, error);
 }
 
-static PyObject *gather(py_unit *self, PyObject *args) {
+// What runs for every unit and step takes its arguments as an array: a format is slow to parse.
+static bool are_two(Py_ssize_t count) {
+    if (count != 2)
+        PyErr_SetString(PyExc_TypeError, "expected two arguments");
+    return count == 2;
+}
+
+static PyObject *gather(py_unit *self, PyObject *const *args, Py_ssize_t count) {
     fsdpc_operation purpose;
-    PyObject *tensor;
     void *data;
-    bool ok = PyArg_ParseTuple(args, "O&O", parse_purpose, &purpose, &tensor) &&
-              borrow_gathered(self, tensor, &data);
+    bool ok = are_two(count) && parse_purpose(args[0], &purpose) &&
+              borrow_gathered(self, args[1], &data);
     if (ok)
         WORK(self, ok, gather_now(&self->unit, purpose, data, &error));
     return fsdpc_py_none_if(ok);
@@ -336,9 +342,9 @@ static PyObject *keep(py_unit *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *end_forward(py_unit *self, PyObject *args) {
-    int forward;
-    if (!PyArg_ParseTuple(args, "i", &forward))
+static PyObject *end_forward(py_unit *self, PyObject *number) {
+    long forward = PyLong_AsLong(number);
+    if (forward == -1 && PyErr_Occurred())
         return NULL;
     return PyBool_FromLong(fsdpc_unit_end_forward(&self->unit, (fsdpc_forward)forward));
 }
@@ -449,9 +455,10 @@ static PyObject *finish_reduction(py_unit *self, PyObject *tensors) {
     return list;
 }
 
-static PyObject *end_backward(py_unit *self, PyObject *args) {
-    int create_graph, spent;
-    if (!PyArg_ParseTuple(args, "pp", &create_graph, &spent))
+static PyObject *end_backward(py_unit *self, PyObject *const *args, Py_ssize_t count) {
+    int create_graph = are_two(count) ? PyObject_IsTrue(args[0]) : -1;
+    int spent = create_graph < 0 ? -1 : PyObject_IsTrue(args[1]);
+    if (spent < 0)
         return NULL;
     return PyBool_FromLong(fsdpc_unit_end_backward(&self->unit, create_graph, spent));
 }
@@ -498,16 +505,16 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(holds, METH_O),
     FSDPC_PY_METHOD(needs_gather, METH_O),
     FSDPC_PY_METHOD(prefetch, METH_VARARGS),
-    FSDPC_PY_METHOD(gather, METH_VARARGS),
+    FSDPC_PY_METHOD(gather, METH_FASTCALL),
     FSDPC_PY_METHOD(keep, METH_NOARGS),
-    FSDPC_PY_METHOD(end_forward, METH_VARARGS),
+    FSDPC_PY_METHOD(end_forward, METH_O),
     FSDPC_PY_METHOD(begin_backward, METH_NOARGS),
     FSDPC_PY_METHOD(expect_gradients, METH_NOARGS),
     FSDPC_PY_METHOD(owes_reduction, METH_NOARGS),
     FSDPC_PY_METHOD(start_reduction, METH_O),
     FSDPC_PY_METHOD(pass_to_replicas, METH_NOARGS),
     FSDPC_PY_METHOD(finish_reduction, METH_O),
-    FSDPC_PY_METHOD(end_backward, METH_VARARGS),
+    FSDPC_PY_METHOD(end_backward, METH_FASTCALL),
     FSDPC_PY_METHOD(release, METH_NOARGS),
     FSDPC_PY_METHOD(release_until_backward, METH_O),
     FSDPC_PY_METHOD(reset, METH_VARARGS),

@@ -146,8 +146,8 @@ class Call:
             new = {id(original): tensor for original, tensor in pairs}
             args, kwargs = arguments
             arguments = (
-                tuple([new.get(id(value), value) for value in args]),
-                {key: new.get(id(value), value) for key, value in kwargs.items()},
+                tuple(map(new.get, map(id, args), args)),
+                kwargs and {key: new.get(id(value), value) for key, value in kwargs.items()},
             )
         self._arguments = arguments
         return arguments

@@ -183,8 +183,8 @@ class Group:
             memory.allocate(self.ranks.spares)
             _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
         self._complete(memory, purpose, fresh)
+        self.is_shown = True  # first, so that it is undone even if a module refuses half way
         self.shards.roster.give_way(self.leaves, self.shards.trainable)
-        self.is_shown = True
 
     def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
         if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
@@ -199,8 +199,8 @@ class Group:
     def show_again(self) -> None:
         """Undo `show_shards`."""
         if self.core.gathered:
-            self.shards.roster.give_way(self.leaves)
             self.is_shown = True
+            self.shards.roster.give_way(self.leaves)
 
     def reshard(self, until_backward: bool = False) -> None:
         self.show_shards()

@@ -190,6 +190,23 @@ def test_it_takes_tensors_however_they_lie_in_memory(rank, world):
         race.take_step()
 
 
+@pytest.mark.parametrize("role", ["param", "grad", "exp_avg", "exp_avg_sq", "step", "lr"])
+def test_one_negated_view_among_plain_tensors_counts_by_its_values(role):
+    race = Race([plain(5), plain(3)])
+    race.step()
+    race.draw_gradients()
+    param = race.params[1]
+    if role == "param":
+        param.data = torch._neg_view(-param.data)
+    elif role == "grad":
+        param.grad = torch._neg_view(-param.grad)
+    elif role == "lr":
+        race.ours.param_groups[0]["lr"] = torch._neg_view(torch.tensor(-0.1, dtype=FP64))
+    else:
+        race.ours.state[param][role] = torch._neg_view(-race.ours.state[param][role])
+    race.take_step()
+
+
 def test_a_tensor_subclass_is_stepped_by_its_own_operators():
     whole, other = plain(5), plain(3)
     both = nn.Parameter(TwoTensor(whole.detach().clone(), whole.detach().clone()))

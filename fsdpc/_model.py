@@ -72,14 +72,9 @@ class Model:
 
         Their inputs' marks normally say so, but a rank may have ignored an input that others used.
         """
-        for visit in self.visits:
-            if visit.began > time:
-                break
-        else:
+        if not (newer := [visit for visit in self.visits if visit.began > time]):
             return
-        for visit in sorted(self.visits, key=_began, reverse=True):
-            if visit.began <= time:
-                break
+        for visit in sorted(newer, key=_began, reverse=True):
             del self.visits[visit]
             if visit.inputs:
                 visit.unit.end_backward()  # type: ignore[attr-defined]

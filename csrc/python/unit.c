@@ -330,8 +330,8 @@ static bool are_two(Py_ssize_t count) {
 static PyObject *gather(py_unit *self, PyObject *const *args, Py_ssize_t count) {
     fsdpc_operation purpose;
     void *data;
-    bool ok = are_two(count) && parse_purpose(args[0], &purpose) &&
-              borrow_gathered(self, args[1], &data);
+    bool ok =
+        are_two(count) && parse_purpose(args[0], &purpose) && borrow_gathered(self, args[1], &data);
     if (ok)
         WORK(self, ok, gather_now(&self->unit, purpose, data, &error));
     return fsdpc_py_none_if(ok);

@@ -16,7 +16,7 @@ from fsdpc import _compat
 from fsdpc._across import combined
 from fsdpc._compat import devices, dtensors, optimizers
 from fsdpc._optimizers import shards_behind
-from fsdpc._tensors import are_plain, by_kind
+from fsdpc._tensors import PLAIN, are_plain, by_kind
 
 
 @torch.no_grad()
@@ -142,7 +142,7 @@ def _is_not_zero(grad: Tensor) -> Tensor:
 
 
 def _sum_of_powers(tensors: list[Tensor], order: float, zero: Tensor) -> Tensor | float:
-    if order == 2 and zero.is_cpu and are_plain(tensors):
+    if order == 2 and zero.is_cpu and PLAIN.issuperset(map(type, tensors)):
         with contextlib.suppress(ValueError, BufferError, RuntimeError):  # it cannot read one
             if (squares := devices.open_device(zero.device).squares(tuple(tensors))) is not None:
                 return sum(squares)

@@ -37,16 +37,24 @@ def _live_units() -> list[Any]:
     return [unit for model in list(_models) for unit in model.units if unit.model is model]
 
 
+def _slots_of_gathered() -> dict[int, Slot]:
+    """By id, where each gathered parameter belongs, also one that has been resharded since."""
+    found = {}
+    for group in (group for unit in _live_units() for group in unit.groups):
+        shards = group.shards
+        for params in group.leaves if group.has_leaves() else (), shards.stand_ins or ():
+            for param, slots in zip(params, shards.slots_of, strict=False):
+                found[id(param)] = slots[0]
+    return found
+
+
 def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The same, but with its shard in place of any that is gathered."""
-    shards = {
-        id(leaf): shard
-        for unit in _live_units()
-        for group in unit.groups
-        if group.is_shown and group.has_leaves()
-        for leaf, shard in zip(group.leaves, group.shards.params, strict=True)
-    }
-    return [shards.get(id(param), param) for param in params] if shards else params
+    """The same, but with shards in place of gathered parameters, of which two may share one."""
+    slots = _slots_of_gathered()
+    if slots.keys().isdisjoint(map(id, params)):
+        return params
+    shards = [slots[id(param)].shard if id(param) in slots else param for param in params]
+    return list({id(shard): shard for shard in shards}.values())
 
 
 @_compat.hide_from_compiler
@@ -59,14 +67,7 @@ def _refuse_displaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> N
     idle = [p for p in params if p.requires_grad and p.is_leaf and not has_fresh_gradient(p)]
     if not idle:
         return
-    leaves: dict[int, Slot] = {}
-    if any(type(param) is nn.Parameter for param in idle):
-        leaves = {
-            id(leaf): slots[0]
-            for unit in _live_units()
-            for group in unit.groups
-            for leaf, slots in zip(group.leaves, group.shards.slots_of, strict=False)
-        }
+    leaves = _slots_of_gathered() if nn.Parameter in map(type, idle) else {}
     held = {id(param) for param in params}
     for param in idle:
         slot = successor_of(param) or leaves.get(id(param))

@@ -213,13 +213,47 @@ def test_bad_input_is_named():
         clip_grad_norm_([plain(1)], -1)
 
 
+def check_stand_ins(stand_ins, shards):
+    before = clip_grad_norm_(shards, math.inf)
+    assert before > 1 and clip_grad_norm_(stand_ins, 0.5) == before
+    assert clip_grad_norm_(shards, math.inf).item() == pytest.approx(0.5)
+
+
 @on_ranks(2)
 def test_parameters_that_are_kept_gathered_stand_for_their_shards(rank, world):
     model = fsdpc.fully_shard(nn.Linear(8, 4))
     model.set_reshard_after_backward(False)
     shards = list(model.parameters())
     model(batch(rank, 0)).sum().backward()
-    before = clip_grad_norm_(shards, math.inf)
-    assert not isinstance(model.weight, DTensor) and before > 1
-    assert clip_grad_norm_(model.parameters(), 0.5) == before
-    assert clip_grad_norm_(shards, math.inf).item() == pytest.approx(0.5)
+    assert not isinstance(model.weight, DTensor)
+    check_stand_ins(model.parameters(), shards)
+
+
+@on_ranks(2)
+def test_parameters_listed_before_backward_stand_for_their_shards(rank, world):
+    model = fsdpc.fully_shard(nn.Linear(8, 4))
+    output, params = model(batch(rank, 0)), list(model.parameters())
+    output.sum().backward()
+    assert DTensor not in map(type, params)
+    check_stand_ins(params, list(model.parameters()))
+
+
+@on_ranks(2)
+def test_whole_copies_stand_for_their_shards(rank, world):
+    model = fsdpc.fully_shard(nn.Linear(8, 4))
+    model(batch(rank, 0)).sum().backward()
+    shards = list(model.parameters())
+    with fsdpc.gathered(model):
+        check_stand_ins(model.parameters(), shards)
+
+
+@on_ranks(2)
+def test_a_shard_that_two_units_have_gathered_counts_once(rank, world):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    for layer in model:
+        fsdpc.fully_shard(layer).set_reshard_after_backward(False)
+    shards = list(model.parameters())
+    model(batch(rank, 0)).sum().backward()
+    assert len(list(model.parameters())) > len(shards)
+    check_stand_ins(model.parameters(), shards)

@@ -61,6 +61,11 @@ class Model:
     def join_backward(self) -> None:
         """Have the running backward call `end_backward`, once."""
         if self._backward is None:
+            if _compat.in_compiled_backward():
+                raise NotImplementedError(
+                    "compiled autograd never tells fsdpc that a backward has ended, so gradients "
+                    "would be lost; switch it off, and compile the model or its blocks instead"
+                )
             backward = _Backward(self, spent=not _compat.backward_keeps_graph())
             # A failed backward drops its callback. Cleaning up there and then means that the
             # user's `except` block already finds the shards in the model.

@@ -100,6 +100,16 @@ def test_a_compiled_backward_reads_the_gathered_weights(rank, world, compiler, o
     train_to_rounding(compiled_twins(rank, world, order, compiler))
 
 
+@on_ranks(2)
+def test_compiled_autograd_is_refused_and_leaves_the_model_usable(rank, world):
+    twins = compiled_twins(rank, world, None, None)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+        with pytest.raises(NotImplementedError, match="compiled autograd"):
+            backward(next_token_loss(twins.model, rank, 0))
+    twins.train(next_token_loss, steps=1)
+
+
 def train_to_rounding(twins):
     for index in range(3):
         next_token_loss(twins.model, twins.rank, index).backward()

@@ -24,6 +24,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_compiled_backward() -> bool:
+    """Whether compiled autograd runs it. That drops the callbacks for the end of a backward."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")  # importing it takes seconds
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
 

@@ -178,8 +178,10 @@ class Roster:
     def is_in_place(self) -> bool: ...
     def is_as_planned(self, core: Unit, /) -> bool:
         """Whether the shards train as it has planned and, unless transient, lie in its buffer."""
-    def give_way(self, leaves: list[Any], trainable: list[bool] = ..., /) -> None:
-        """Put other parameters in the modules, having set their requires_grad."""
+    def impose_flags(self, leaves: list[Any], trainable: list[bool], /) -> None:
+        """Set their requires_grad."""
+    def give_way(self, leaves: list[Any], /) -> None:
+        """Put other parameters in the modules."""
     def come_back(self, leaves: list[Any], trainable: list[bool], /) -> None:
         """Undo that, where the modules still hold them. Shards follow leaves that were frozen or
         thawed meanwhile."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
 from fsdpc._compat.optimizers import divide, locals_of, sharded_alike
-from fsdpc._tensors import PLAIN, by_kind, check_plain, grad_of
+from fsdpc._tensors import PLAIN, by_kind, check_plain
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_grad_of = operator.attrgetter("grad")
 
 
 class Batch:
@@ -29,7 +31,7 @@ class Batch:
         self._number, self._group = number, group
         self._keys = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
         with _compat.quick_attributes():
-            grads = [*map(grad_of, group["params"])]
+            grads = [*map(_grad_of, group["params"])]
         self._params = [p for p, g in zip(group["params"], grads, strict=True) if g is not None]
         self._grads = [grad for grad in grads if grad is not None]
         self._states = [state[param] for param in self._params]
@@ -100,11 +102,10 @@ class Batch:
             divide(alike, scale.reshape(()).to(device))
 
     def step(self, skip: Tensor | float) -> None:
-        if self._params and not self._step_at_once(skip):
+        if not self._params:
+            return
+        if not self._step_at_once(skip):
             self._step_with_care(skip)
-            self._count_writes()
-
-    def _count_writes(self) -> None:
         shards, _, *moments = self._columns
         torch.autograd.graph.increment_version(
             [*self._written, *shards, *itertools.chain(*moments), *self._steps]
@@ -121,7 +122,6 @@ class Batch:
         for param, shard in zip(self._params, shards, strict=True):
             if param is shard:  # it may be a gathered parameter that has been freed since
                 self._check(param, [shard])
-        self._count_writes()  # before the kernel has pushed the tensors out of the caches
         try:
             self._launch(self._columns, self._steps, skip)
         except (ValueError, BufferError):

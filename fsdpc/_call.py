@@ -46,7 +46,7 @@ class Visit:
             self.unit.reach_output(self, self.returned_input)
         self.unit.reach_input(self, last)
         if torch.is_grad_enabled():  # with create_graph, these are the outputs of a new graph
-            # It also runs through the units around this one, whose inputs may never be reached.
+            # It may run through any unit that backward is in, whose inputs may never be reached.
             visits = dict.fromkeys([*self.unit.open_visits(), self])
             for gradient, visit in itertools.product(gradients, visits):
                 if gradient is not None and (node := gradient.grad_fn) is not None:

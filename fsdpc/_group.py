@@ -183,8 +183,10 @@ class Group:
             memory.allocate(self.ranks.spares)
             _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
         self._complete(memory, purpose, fresh)
-        self.is_shown = True  # first, so that it is undone even if a module refuses half way
-        self.shards.roster.give_way(self.leaves, self.shards.trainable)
+        shards = self.shards
+        shards.roster.impose_flags(self.leaves, shards.trainable)
+        self.is_shown = True  # between these two, so that an error in either is undone rightly
+        shards.roster.give_way(self.leaves)
 
     def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
         if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
@@ -193,8 +195,8 @@ class Group:
     def show_shards(self) -> None:
         """Give the modules their shards back, with any freezing that was done in the meantime."""
         if self.is_shown:
-            self.is_shown = False
             self.shards.roster.come_back(self.leaves, self.shards.trainable)
+            self.is_shown = False
 
     def show_again(self) -> None:
         """Undo `show_shards`."""

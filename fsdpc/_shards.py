@@ -59,8 +59,8 @@ class Shards:
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: list[Any]) -> Iterator[None]:
         self.stand_ins = stand_ins
-        self.roster.give_way(stand_ins)
         try:
+            self.roster.give_way(stand_ins)
             yield
         finally:
             self.stand_ins = None
@@ -72,9 +72,7 @@ class Shards:
         """Catch up with whatever has replaced, cast, frozen or retied the modules' shards."""
         if not self.roster.is_in_place():
             self.rebind()
-        core = self._core
-        settings = self._settings() if self._norms or core.transient else []
-        if settings != self._planned_for or not self.roster.is_as_planned(core):
+        if self._settings() != self._planned_for or not self.roster.is_as_planned(self._core):
             self.update()
 
     def rebind(self) -> None:
@@ -95,7 +93,7 @@ class Shards:
 
     def _settings(self) -> list[Any]:
         """What the plan depends on, beyond what the roster can compare with it."""
-        settings: list[Any] = [slot.compute_dtype() for slot in self._norms]
+        settings: list[Any] = [*map(Slot.compute_dtype, self._norms)] if self._norms else []
         if self._core.transient:
             settings += [(s.dtype, s.shape, s.device) for s in self.locals()]
         return settings

@@ -1,12 +1,8 @@
 """What the engine needs of a tensor, beyond what DLPack can tell it."""
 
-import operator
 from collections.abc import Iterable, Sequence
 
 import torch
-
-# For `map`, which then runs over a unit's parameters without a Python call for each.
-grad_of = operator.attrgetter("grad")
 
 PLAIN = {torch.Tensor, torch.nn.Parameter}
 

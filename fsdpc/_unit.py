@@ -46,8 +46,8 @@ class Unit:
         self._outcome = _C.NO_GRAPH
         self.was_evaluated = False  # its last forward recorded no graph
         self._asked_for = False  # an unshard() is under way
-        # It is shut while the running backward knows that it must reduce the unit.
-        self._on_gradient = _C.Latch(functools.partial(_on_gradient, weakref.ref(self)))
+        # The leaves' hook. It is shut while a backward knows that it must reduce the unit.
+        self._latch = _C.Latch(functools.partial(_on_gradient, weakref.ref(self)))
         self.is_suspended = False  # its modules are plain ones for now
         self.casts = True  # its policy applies to inputs and outputs
         self._undo_interception: list[Callable[[], None]] = []
@@ -66,7 +66,6 @@ class Unit:
         members: dict[Any, list[Slot]] = {plain: [], **{key: [] for key in self._groups}}
         for slot in slots:
             members.setdefault(_group_key(slot), []).append(slot)
-        on_gradient = self._on_gradient
         groups = {}
         for key, own in members.items():
             data = own[0].sharding.data if own else self.data
@@ -74,9 +73,9 @@ class Unit:
                 continue
             if (group := self._groups.get(key)) is None:
                 if key[2] == "extended":
-                    group = ExtendedGroup(data, self.options, on_gradient)
+                    group = ExtendedGroup(data, self.options, self._latch)
                 else:
-                    group = Group(data, self.options, key[2] == "borrowed", on_gradient)
+                    group = Group(data, self.options, key[2] == "borrowed", self._latch)
                 group.unit = weakref.ref(self)
                 group.set_name(self.name, 0, rename=False)
             if key not in self._groups or own != group.shards.slots:
@@ -342,7 +341,7 @@ class Unit:
         for group in self.groups:
             group.core.expect_gradients()
         self.model.join_backward()
-        self._on_gradient.shut = True
+        self._latch.shut = True
 
     def open_visits(self) -> Iterable[Visit]:
         """Those that backward is in, of any unit of the model."""
@@ -373,7 +372,7 @@ class Unit:
         prefetcher = model.prefetcher
         for group in self.groups:
             group.core.begin_backward()
-        self._on_gradient.shut = True
+        self._latch.shut = True
         first = visit not in model.visits
         if first:
             model.visits[visit] = visit.inputs
@@ -398,7 +397,8 @@ class Unit:
 
     def end_backward(self, release: bool = True, whole: bool = False, spent: bool = False) -> None:
         """Backward has passed the unit or, with `whole`, has ended."""
-        create_graph, self._on_gradient.shut = torch.is_grad_enabled(), False
+        self._latch.shut = False
+        create_graph = torch.is_grad_enabled()
         owing = []
         # Its parameters go first, to make room for the reduction's buffer.
         for group in self.groups:
@@ -416,7 +416,7 @@ class Unit:
             self.model.reductions.start(owing)
 
     def discard_backward(self, also_unsynced: bool) -> None:
-        self._on_gradient.shut = False
+        self._latch.shut = False
         for group in self.groups:
             group.discard_backward(also_unsynced)
         if not self._calls:

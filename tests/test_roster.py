@@ -1,6 +1,8 @@
 """The loops in C that handle torch's own objects: what they keep alive, and what they refuse."""
 
+import contextlib
 import gc
+import itertools
 import sys
 import weakref
 
@@ -10,7 +12,7 @@ from parts import Boom
 from ranks import on_ranks
 from torch import nn
 
-from fsdpc import _C, fully_shard
+from fsdpc import _C, fully_shard, gathered
 from fsdpc._compat.gradients import TORCH
 
 
@@ -47,23 +49,65 @@ def test_a_model_that_a_shards_attribute_refers_to_is_collected(rank, world):
     assert alive() is None
 
 
-@on_ranks(1)
-def test_an_error_in_a_modules_setattr_reaches_the_caller(rank, world):
-    class Locked(nn.Linear):
-        locked = False
+class Refusing(nn.Linear):
+    """Raises once, at the assignment of its bias that `countdown` names."""
 
-        def __setattr__(self, name, value):
-            if self.locked and name == "bias":
+    countdown = 0
+
+    def __setattr__(self, name, value):
+        if name == "bias":
+            self.countdown -= 1
+            if self.countdown == 0:
                 raise Boom
-            super().__setattr__(name, value)
+        super().__setattr__(name, value)
 
-    model = fully_shard(Locked(4, 4))
-    model.locked = True
+
+@pytest.mark.parametrize("countdown", [1, 2], ids=["gathering", "resharding"])
+@on_ranks(1)
+def test_a_module_that_refuses_a_parameter_stays_usable(rank, world, countdown):
+    model = fully_shard(Refusing(4, 4))
+    model.countdown = countdown
     with pytest.raises(Boom):
-        model(torch.ones(4))
-    model.locked = False
+        model.unshard()
+        model.reshard()
     model(torch.ones(4)).sum().backward()
     assert model.weight.grad.to_local().tolist() == [[1.0] * 4] * 4
+
+
+@on_ranks(1)
+def test_shards_can_be_replaced_after_a_module_has_refused_a_whole_copy(rank, world):
+    model = fully_shard(Refusing(4, 4))
+    model.countdown = 1
+    with pytest.raises(Boom), gathered(model):
+        pass
+    model.load_state_dict(
+        {k: torch.zeros_like(v) for k, v in model.state_dict().items()}, assign=True
+    )
+    assert not model(torch.ones(4)).any()
+
+
+@on_ranks(1)
+def test_an_interrupt_anywhere_in_a_gather_thaws_nothing(rank, world):
+    class Interrupt(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.left -= 1
+            if self.left == 0:
+                raise KeyboardInterrupt
+            return function(*args, **kwargs or {})
+
+    model, mode = fully_shard(nn.Linear(2, 2)), Interrupt()
+    for moment in itertools.count(1):
+        model.requires_grad_(True).unshard()
+        model.reshard()
+        model.requires_grad_(False)
+        mode.left = moment
+        with contextlib.suppress(KeyboardInterrupt), mode:
+            model.unshard()
+        model.reshard()
+        assert not any(param.requires_grad for param in model.parameters())
+        if mode.left > 0:
+            break
+    assert moment > 4
 
 
 @pytest.mark.parametrize("lazy", [torch._neg_view, torch.conj], ids=["negated", "conjugated"])
@@ -88,7 +132,7 @@ def test_a_roster_refuses_what_does_not_fit_it():
     roster = _C.Roster(shards, ((table, "weight", None, 0),), TORCH)
     for error, call in [
         (IndexError, lambda: roster.give_way([])),
-        (IndexError, lambda: roster.give_way([torch.ones(1)], [])),
+        (IndexError, lambda: roster.impose_flags([torch.ones(1)], [])),
         (AttributeError, lambda: roster.take_gradients([object()])),
         (TypeError, lambda: roster.come_back(shards, [True])),
         (TypeError, lambda: roster.deliver([(1, None)])),

@@ -37,6 +37,8 @@ void *fsdpc_py_array(Py_ssize_t count, size_t size);
 
 // ---- tensor.c
 
+extern PyMethodDef fsdpc_py_tensor_functions[];
+
 // A contiguous tensor, valid while its object lives and is not changed.
 typedef struct fsdpc_view {
     void *data;
@@ -78,7 +80,7 @@ fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *, PyObject *launch, 
 
 // ---- cuda.c, device.c, group.c, latch.c, order.c, roster.c, unit.c
 
-extern PyMethodDef fsdpc_py_cuda_functions[], fsdpc_py_tensor_functions[];
+extern PyMethodDef fsdpc_py_cuda_functions[];
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;

@@ -32,7 +32,7 @@ static bool make_names(void) {
                               (names.keywords = PyTuple_Pack(1, names.requires_grad)));
 }
 
-static PyObject *torchs(const roster *self, int item) {
+static PyObject *from_torch(const roster *self, int item) {
     return PyTuple_GET_ITEM(self->torch, item);
 }
 
@@ -43,7 +43,7 @@ static PyObject *shard_of(const roster *self, Py_ssize_t index) {
 }
 
 // Takes over `result`, and says whether there was one.
-static bool done(PyObject *result) {
+static bool succeeded(PyObject *result) {
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -54,8 +54,8 @@ static PyObject *item_of(PyObject *list, Py_ssize_t index) {
 
 // Between these two, a DTensor's attributes are read without its __torch_function__.
 static PyObject *begin_quiet(const roster *self) {
-    PyObject *context = PyObject_CallNoArgs(torchs(self, QUIET));
-    if (context && !done(PyObject_CallMethodNoArgs(context, names.enter)))
+    PyObject *context = PyObject_CallNoArgs(from_torch(self, QUIET));
+    if (context && !succeeded(PyObject_CallMethodNoArgs(context, names.enter)))
         Py_CLEAR(context);
     return context;
 }
@@ -65,14 +65,14 @@ static bool end_quiet(PyObject *context) {
         return false;
     PyObject *type, *value, *traceback, *args[] = {context, Py_None, Py_None, Py_None};
     PyErr_Fetch(&type, &value, &traceback);
-    bool ok = done(PyObject_VectorcallMethod(names.exit, args, 4, NULL));
+    bool ok = succeeded(PyObject_VectorcallMethod(names.exit, args, 4, NULL));
     Py_DECREF(context);
     if (type)
         PyErr_Restore(type, value, traceback);
     return ok && !type;
 }
 
-// ---- Places. Like `is_trainable`, the questions give 1 or 0, or -1 with an exception.
+// ---- What the user may have changed. The functions that give an int give -1 with an exception.
 
 static int holds(const place *at, PyObject *value) {
     PyObject *found = PyObject_GetItem(at->table, at->key);
@@ -81,12 +81,12 @@ static int holds(const place *at, PyObject *value) {
         return 0;
     }
     bool same = found == value;
-    return done(found) ? same : -1;
+    return succeeded(found) ? same : -1;
 }
 
 static bool put(const place *at, PyObject *value) {
     return at->put == Py_None ? PyObject_SetItem(at->table, at->key, value) == 0
-                              : done(PyObject_CallOneArg(at->put, value));
+                              : succeeded(PyObject_CallOneArg(at->put, value));
 }
 
 static PyObject *is_in_place(roster *self, PyObject *unused) {
@@ -100,7 +100,11 @@ static PyObject *is_in_place(roster *self, PyObject *unused) {
 static int is_trainable(PyObject *tensor) {
     PyObject *flag = PyObject_GetAttr(tensor, names.requires_grad);
     bool set = flag == Py_True;
-    return done(flag) ? set : -1;
+    return succeeded(flag) ? set : -1;
+}
+
+static bool set_trainable(PyObject *tensor, bool flag) {
+    return PyObject_SetAttr(tensor, names.requires_grad, flag ? Py_True : Py_False) == 0;
 }
 
 static PyObject *is_as_planned(roster *self, PyObject *object) {
@@ -110,7 +114,7 @@ static PyObject *is_as_planned(roster *self, PyObject *object) {
     PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? begin_quiet(self) : NULL;
     bool same = quiet != NULL;
     for (Py_ssize_t i = 0; same && i < count_of(self); i++) {
-        PyObject *local = PyObject_GetAttr(shard_of(self, i), torchs(self, LOCAL));
+        PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
         PyTuple_SET_ITEM(locals, i, local);
         int trainable = local ? is_trainable(shard_of(self, i)) : -1;
         const fsdpc_plan *plan = core->unit.plan;
@@ -126,17 +130,17 @@ static PyObject *is_as_planned(roster *self, PyObject *object) {
 
 // ---- Changing places with the gathered parameters
 
-static bool are_lists(PyObject *const *args, Py_ssize_t count) {
-    bool ok = count == 1 || count == 2;
+static bool are_lists(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted) {
+    bool ok = count == wanted;
     for (Py_ssize_t i = 0; ok && i < count; i++)
         ok = PyList_Check(args[i]);
     if (!ok)
-        PyErr_SetString(PyExc_TypeError, "expected a list of tensors, and perhaps one of flags");
+        PyErr_Format(PyExc_TypeError, "expected %s", wanted == 1 ? "a list" : "two lists");
     return ok;
 }
 
-// Where a leaf's requires_grad is not the flag, either it gets the flag or its shard follows it.
-static bool reconcile(roster *self, PyObject *leaves, PyObject *flags, bool leaf_wins) {
+// Where a leaf's requires_grad is not its flag, either its shard follows it or it gets the flag.
+static bool reconcile(roster *self, PyObject *leaves, PyObject *flags, bool shards_follow) {
     bool ok = true;
     fsdpc_py_warm_all(leaves);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
@@ -144,17 +148,21 @@ static bool reconcile(roster *self, PyObject *leaves, PyObject *flags, bool leaf
         int found = leaf ? is_trainable(leaf) : -1;
         PyObject *flag = found < 0 ? NULL : PyList_GetItem(flags, i);
         if ((ok = flag != NULL) && found != (flag == Py_True))
-            ok = PyObject_SetAttr(leaf_wins ? shard_of(self, i) : leaf, names.requires_grad,
-                                  found == leaf_wins ? Py_True : Py_False) == 0;
+            ok = shards_follow ? set_trainable(shard_of(self, i), found)
+                               : set_trainable(leaf, !found);
         Py_XDECREF(leaf);
     }
     return ok;
 }
 
-static PyObject *give_way(roster *self, PyObject *const *args, Py_ssize_t count) {
-    bool ok = are_lists(args, count) && (count == 1 || reconcile(self, args[0], args[1], false));
+static PyObject *impose_flags(roster *self, PyObject *const *args, Py_ssize_t count) {
+    return fsdpc_py_none_if(are_lists(args, count, 2) && reconcile(self, args[0], args[1], false));
+}
+
+static PyObject *give_way(roster *self, PyObject *leaves) {
+    bool ok = are_lists(&leaves, 1, 1);
     for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
-        PyObject *leaf = item_of(args[0], self->places[i].index);
+        PyObject *leaf = item_of(leaves, self->places[i].index);
         ok = leaf && put(&self->places[i], leaf);
         Py_XDECREF(leaf);
     }
@@ -162,7 +170,7 @@ static PyObject *give_way(roster *self, PyObject *const *args, Py_ssize_t count)
 }
 
 static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count) {
-    bool ok = are_lists(args, count) && (count == 1 || reconcile(self, args[0], args[1], true));
+    bool ok = are_lists(args, count, 2) && reconcile(self, args[0], args[1], true);
     for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
         const place *at = &self->places[i];
         PyObject *leaf = item_of(args[0], at->index);
@@ -176,7 +184,7 @@ static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count
 // ---- Gradients
 
 static PyObject *take_gradients(roster *self, PyObject *leaves) {
-    PyObject *gradients = are_lists(&leaves, 1) ? PyTuple_New(PyList_GET_SIZE(leaves)) : NULL;
+    PyObject *gradients = are_lists(&leaves, 1, 1) ? PyTuple_New(PyList_GET_SIZE(leaves)) : NULL;
     for (Py_ssize_t i = 0; gradients && i < PyTuple_GET_SIZE(gradients); i++) {
         PyObject *leaf = item_of(leaves, i);
         PyObject *gradient = leaf ? PyObject_GetAttr(leaf, names.grad) : NULL;
@@ -203,12 +211,12 @@ static PyObject *gradients(roster *self, PyObject *unused) {
 }
 
 static bool set_gradient(roster *self, PyObject *shard, PyObject *capsule) {
-    PyObject *dtensor = torchs(self, DTENSOR);
+    PyObject *dtensor = from_torch(self, DTENSOR);
     PyObject *local = fsdpc_py_import(capsule, dtensor);
-    PyObject *spec = local ? PyObject_GetAttr(shard, torchs(self, SPEC)) : NULL;
+    PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
     PyObject *args[] = {dtensor, local, spec, Py_False};
     PyObject *wrapped =
-        spec ? PyObject_Vectorcall(torchs(self, WRAP), args, 3, names.keywords) : NULL;
+        spec ? PyObject_Vectorcall(from_torch(self, WRAP), args, 3, names.keywords) : NULL;
     bool ok = wrapped && PyObject_SetAttr(shard, names.grad, wrapped) == 0;
     Py_XDECREF(wrapped);
     Py_XDECREF(spec);
@@ -227,13 +235,13 @@ static bool deliver_one(roster *self, PyObject *pair, PyObject *hooked) {
     PyObject *shard = shard_of(self, index), *capsule = PyTuple_GET_ITEM(pair, 1);
     if (capsule != Py_None && !set_gradient(self, shard, capsule))
         return false;
-    PyObject *hooks = PyObject_GetAttr(shard, torchs(self, HOOKS));
+    PyObject *hooks = PyObject_GetAttr(shard, from_torch(self, HOOKS));
     bool has_none = hooks == Py_None;
-    return done(hooks) && (has_none || PyList_Append(hooked, shard) == 0);
+    return succeeded(hooks) && (has_none || PyList_Append(hooked, shard) == 0);
 }
 
 static PyObject *deliver(roster *self, PyObject *reduced) {
-    PyObject *hooked = are_lists(&reduced, 1) ? PyList_New(0) : NULL;
+    PyObject *hooked = are_lists(&reduced, 1, 1) ? PyList_New(0) : NULL;
     PyObject *quiet = hooked ? begin_quiet(self) : NULL;
     bool ok = quiet != NULL;
     for (Py_ssize_t i = 0; ok && i < PyList_GET_SIZE(reduced); i++) {
@@ -293,10 +301,15 @@ static void destroy(PyObject *object) {
 }
 
 static PyMethodDef methods[] = {
-    FSDPC_PY_METHOD(is_in_place, METH_NOARGS), FSDPC_PY_METHOD(is_as_planned, METH_O),
-    FSDPC_PY_METHOD(give_way, METH_FASTCALL),  FSDPC_PY_METHOD(come_back, METH_FASTCALL),
-    FSDPC_PY_METHOD(take_gradients, METH_O),   FSDPC_PY_METHOD(gradients, METH_NOARGS),
-    FSDPC_PY_METHOD(deliver, METH_O),          {0},
+    FSDPC_PY_METHOD(is_in_place, METH_NOARGS),
+    FSDPC_PY_METHOD(is_as_planned, METH_O),
+    FSDPC_PY_METHOD(impose_flags, METH_FASTCALL),
+    FSDPC_PY_METHOD(give_way, METH_O),
+    FSDPC_PY_METHOD(come_back, METH_FASTCALL),
+    FSDPC_PY_METHOD(take_gradients, METH_O),
+    FSDPC_PY_METHOD(gradients, METH_NOARGS),
+    FSDPC_PY_METHOD(deliver, METH_O),
+    {0},
 };
 
 PyTypeObject fsdpc_py_roster_type = {

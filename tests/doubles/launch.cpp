@@ -114,9 +114,10 @@ bool rows_of_runs(const Table &any, std::vector<Row> &rows) {
             return false;
         for (int64_t r = 0; r < (run.end - first) / per_row; r++) {
             Row &next = rows.emplace_back(per_row);
+            bool in_place = run.from == run.to && run.from_type == run.to_type;
             next.add(run.to + r * run.to_pitch, run.count * SIZES[run.to_type],
-                     run.flags & FSDPC_CUDA_ACCUMULATE, true);
-            if (run.from)
+                     in_place || run.flags & FSDPC_CUDA_ACCUMULATE, true);
+            if (run.from && !in_place)
                 next.add(run.from + r * run.from_pitch, run.count * SIZES[run.from_type], true,
                          false);
         }
@@ -212,6 +213,10 @@ bool launch(Lock &lock, const Kernel *kernel, unsigned blocks, unsigned threads,
     Moment now = advance(stream, kernel->role);
     note("kernel", now,
          kernel->read_rows == rows_of_runs ? task->table.runs.count : task->table.adamw.count);
+    int64_t traffic = 0;
+    for (const Span &span : spans)
+        traffic += (span.end - span.begin) * (span.read + span.write);
+    note("traffic", now, traffic);
     for (const Span &span : spans) {
         task->memory.push_back(access(span.begin, span.end - span.begin, span.write, now));
         if (!task->memory.back())

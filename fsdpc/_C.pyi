@@ -10,9 +10,15 @@ from numpy.typing import NDArray
 
 _Capsule: TypeAlias = Any
 _Tensor: TypeAlias = object
-# Name, shape, sharded dimension, master dtype, a compute dtype that overrides the policy, and
-# requires_grad.
-_Spec: TypeAlias = tuple[str, tuple[int, ...], int, str, str | None, bool]
+# Name, shape, sharded dimension, master dtype, a compute dtype that overrides the policy,
+# requires_grad and, if that is not the master dtype, the dtype of the sharded gradient.
+_Spec: TypeAlias = (
+    tuple[str, tuple[int, ...], int, str, str | None, bool]
+    | tuple[str, tuple[int, ...], int, str, str | None, bool, str | None]
+)
+_Each: TypeAlias = tuple[_Tensor | None, ...]  # one for each parameter
+# A reduced gradient: a capsule or, on a GPU, a view of a tensor from torch's allocator.
+_Result: TypeAlias = Any
 # Starts collectives, each a pattern with its `data` and `received`. Its result goes to the wait.
 _Launch: TypeAlias = Callable[[list[tuple[int, _Capsule, _Capsule | None]]], Any]
 _Wait: TypeAlias = Callable[[Any], None]
@@ -188,8 +194,8 @@ class Roster:
     def take_gradients(self, leaves: list[Any], /) -> tuple[Any, ...]: ...
     def gradients(self) -> tuple[Any, ...] | None:
         """Those of the shards, or None if none has one."""
-    def deliver(self, reduced: list[tuple[int, _Capsule | None]], /) -> list[Any]:
-        """Make each capsule that shard's `.grad`. Returns the named shards that may have hooks."""
+    def deliver(self, reduced: list[tuple[int, _Result | None]], /) -> list[Any]:
+        """Make each result that shard's `.grad`. Returns the named shards that may have hooks."""
 
 @final
 class Order:
@@ -230,6 +236,9 @@ class Unit:
     def gathered_in_place(self) -> bool:
         """A prefetch needs the gathered copy's memory."""
     @property
+    def delivering_early(self) -> bool:
+        """The last stage of a reduction makes use of `earlier` at its start."""
+    @property
     def reducing(self) -> bool: ...
     @property
     def before_replicas(self) -> bool:
@@ -267,12 +276,9 @@ class Unit:
     def begin_backward(self) -> None: ...
     def expect_gradients(self) -> None: ...
     def owes_reduction(self) -> bool: ...
-    def start_reduction(self, gradients: tuple[_Tensor | None, ...], /) -> list[tuple[int, str]]:
-        """Returns the index and reduce dtype of each gradient that first lost precision now."""
-    def pass_to_replicas(self) -> None: ...
-    def finish_reduction(
-        self, earlier: tuple[_Tensor | None, ...], /
-    ) -> list[tuple[int, _Capsule | None]]:
+    def start_reduction(self, gradients: _Each, earlier: _Each | None = None, /) -> None: ...
+    def pass_to_replicas(self, earlier: _Each | None, /) -> None: ...
+    def finish_reduction(self, earlier: _Each, /) -> list[tuple[int, _Result | None]]:
         """Returns each reduced gradient by index, or None where it was added to `earlier`."""
     def end_backward(self, create_graph: bool, spent: bool, /) -> bool: ...
     def release(self) -> None: ...

@@ -1,6 +1,5 @@
 """The parameters of a unit that share a mesh: one gather and one reduction serve them all."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -236,15 +235,17 @@ class Group:
             gradients = shards.roster.take_gradients(self.leaves)
         if not _C.lie_plainly(gradients, PLAIN):
             gradients = self._all_readable(gradients)
-        for index, dtype in _compat.profiled(
-            "start_reduction", self.name, self.reducer.start_reduction, gradients
-        ):
-            arrived = getattr(gradients[index], "dtype", None)
-            warnings.warn(
-                f"the gradient of {shards.names[index]} arrived as {arrived} but is reduced in "
-                f"{dtype}; to keep its precision, set reduce_dtype={arrived} in the policy",
-                stacklevel=1,
-            )
+        earlier = None if self.is_replicated else self._early_totals()
+        _compat.profiled(
+            "start_reduction", self.name, self.reducer.start_reduction, gradients, earlier
+        )
+
+    def _early_totals(self) -> Gradients | None:
+        """The sharded gradients that a last stage may add to from its start, beside compute."""
+        reducer = self.reducer
+        if reducer.delivering_early and reducer.sync and not reducer.unfinished:
+            return self.shards.unshared_gradients()
+        return None
 
     def has_leaves(self) -> bool:
         """Whether the leaves are those of the present plan."""
@@ -254,7 +255,7 @@ class Group:
         """Wait for the stage that is open, and start the next one or deliver the results."""
         reducer, shards = self.reducer, self.shards
         if reducer.before_replicas:
-            _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
+            _compat.profiled("reduce", self.name, reducer.pass_to_replicas, self._early_totals())
         elif not reducer.unfinished:
             earlier = shards.local_gradients()
             shards.receive_gradients(

@@ -51,6 +51,10 @@ class Slot:
         dtype = self.dtype or (None if stats is None else stats.dtype)
         return None if dtype is None else dtype_name(dtype)
 
+    def count_holders(self) -> int:
+        """How many slots of any unit hold this one's shard, or once did."""
+        return len(self._fellows)
+
     def take_over(self, original: torch.Tensor) -> None:
         """Put the shard in the place of the parameter that it was cut from."""
         self.put(self.shard)

@@ -19,7 +19,6 @@ import numbers
 import operator
 import os
 import types
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -298,18 +297,11 @@ class Unit:
         arrays = tuple(_C.plain_array(given[key]) if key in given else None for key in names)
         core.sync = sync
         try:
-            narrowed = core.start_reduction(arrays)
+            core.start_reduction(arrays)
             capsules = core.finish_reduction((None,) * len(names)) if core.reducing else []
         finally:
             if core.reducing:
                 core.reset(False)
-        for index, dtype in narrowed:
-            arrived = given[names[index]].dtype.name
-            warnings.warn(
-                f"{self._name}: the gradient of {names[index]} arrived as {arrived} but is reduced "
-                f"in {dtype}; to keep its precision, pass reduce_dtype={arrived!r}",
-                stacklevel=3,
-            )
         return self._receive(capsules)
 
 

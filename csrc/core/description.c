@@ -25,6 +25,7 @@ char *fsdpc_describe(const fsdpc_plan *plan, double divisor, const char *transpo
         fprintf(out, "the sharded dimension of %s\t%d\n", name, param->spec.dim);
         fprintf(out, "the dtype of %s\t%s\n", name, fsdpc_dtype_name(param->spec.master));
         fprintf(out, "the compute dtype of %s\t%s\n", name, fsdpc_dtype_name(param->compute));
+        fprintf(out, "grad_dtype of %s\t%s\n", name, fsdpc_dtype_name(param->grad));
         fprintf(out, "requires_grad of %s\t%s\n", name, param->spec.trainable ? "True" : "False");
     }
     bool failed = ferror(out);

@@ -33,7 +33,7 @@ void fsdpc_gradients_destroy(fsdpc_gradients *self) {
 }
 
 fsdpc_status fsdpc_gradients_take(fsdpc_gradients *self, const fsdpc_plan *plan,
-                                  const fsdpc_term *arrived, bool *narrowed, fsdpc_error *error) {
+                                  const fsdpc_term *arrived, fsdpc_error *error) {
     for (int i = 0; i < plan->count; i++) {
         const fsdpc_param *param = &plan->params[i];
         fsdpc_tally *tally = &self->tallies[i];
@@ -50,9 +50,6 @@ fsdpc_status fsdpc_gradients_take(fsdpc_gradients *self, const fsdpc_plan *plan,
                               fsdpc_dtype_name(dtype));
         self->entries[i] =
             (fsdpc_gradient){.expected = expected, .full = arrived[i].data, .dtype = dtype};
-        narrowed[i] = dtype && !plan->policy.reduce && !fsdpc_dtype_fits(dtype, param->reduce) &&
-                      !tally->warned;
-        tally->warned |= narrowed[i];
         tally->arrivals |= 1u << dtype;
     }
     return FSDPC_OK;

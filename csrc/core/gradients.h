@@ -9,7 +9,6 @@
 typedef struct fsdpc_tally {
     fsdpc_buffer *sum; // of the unsynced gradients, whole and in the reduce dtype; or NULL
     bool owed;         // it was trainable in a backward without sync, so some rank may have a sum
-    bool warned;       // a gradient that lost precision has been reported
     uint32_t arrivals; // a bit for each dtype that its gradient has had
 } fsdpc_tally;
 
@@ -29,7 +28,7 @@ void fsdpc_gradients_destroy(fsdpc_gradients *);
 
 // Checks a backward's gradients, and makes them the entries.
 fsdpc_status fsdpc_gradients_take(fsdpc_gradients *, const fsdpc_plan *, const fsdpc_term *arrived,
-                                  bool *narrowed, fsdpc_error *);
+                                  fsdpc_error *);
 
 // Makes the results of an earlier stage, which ran under `plan`, the entries.
 void fsdpc_gradients_inherit(fsdpc_gradients *, const fsdpc_gradients *earlier, const fsdpc_plan *);

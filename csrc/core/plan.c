@@ -13,16 +13,20 @@
 static fsdpc_status choose_dtypes(fsdpc_param *param, fsdpc_policy policy, fsdpc_error *error) {
     const fsdpc_spec *spec = &param->spec;
     fsdpc_dtype asked = spec->compute ? spec->compute : policy.param;
-    param->compute = param->reduce = spec->master;
+    param->compute = spec->master;
+    param->reduce = param->grad = spec->grad ? spec->grad : spec->master;
     if (spec->master == FSDPC_NO_DTYPE)
         return fsdpc_fail(error, FSDPC_BAD_ARGUMENT, "it has no dtype");
     if (asked && !fsdpc_dtype_is_real(asked))
         return fsdpc_fail(error, FSDPC_UNSUPPORTED, "cannot compute in %s",
                           fsdpc_dtype_name(asked));
+    if (param->grad != spec->master && !fsdpc_dtype_casts(spec->master, param->grad))
+        return fsdpc_fail(error, FSDPC_UNSUPPORTED, "it is %s, so its grad_dtype cannot be %s",
+                          fsdpc_dtype_name(spec->master), fsdpc_dtype_name(param->grad));
 
     if (fsdpc_dtype_is_real(spec->master)) {
         param->compute = asked ? asked : spec->master;
-        param->reduce = policy.reduce ? policy.reduce : param->compute;
+        param->reduce = policy.reduce ? policy.reduce : param->grad;
     } else if (spec->master == FSDPC_F8_E4M3FN || spec->master == FSDPC_F8_E5M2) {
         // The policy covers every floating-point parameter, so leaving these alone would be wrong.
         if (asked || spec->trainable)

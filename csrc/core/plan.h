@@ -21,6 +21,7 @@ typedef struct fsdpc_spec {
     fsdpc_dtype master;
     fsdpc_dtype compute; // if set, takes the place of the policy's
     bool trainable;
+    fsdpc_dtype grad; // if set, what its sharded gradient has in place of the master dtype
 } fsdpc_spec;
 
 // A parameter is outer x rows x inner elements. As in torch.chunk, each rank holds `chunk` rows
@@ -28,7 +29,7 @@ typedef struct fsdpc_spec {
 // it.
 typedef struct fsdpc_param {
     fsdpc_spec spec;
-    fsdpc_dtype compute, reduce;
+    fsdpc_dtype compute, reduce, grad;
     int64_t outer, rows, inner, chunk;
     int64_t shard_offset, gathered_offset; // bytes into the two flat buffers
 } fsdpc_param;

@@ -54,12 +54,13 @@ typedef struct fsdpc_reduction {
     double divisor;
     const char *label;
     void *flight;
-    bool unfinished; // more will be done to the results, so they stay in the reduce dtype
+    bool unfinished;           // more will be done to the results, so they stay in the reduce dtype
+    const fsdpc_term *earlier; // in a start: the sharded gradients that it may add to, or NULL
 } fsdpc_reduction;
 
 static inline fsdpc_dtype fsdpc_result_dtype(const fsdpc_reduction *job, int index) {
     const fsdpc_param *param = &job->plan->params[index];
-    return job->unfinished ? param->reduce : param->spec.master;
+    return job->unfinished ? param->reduce : param->grad;
 }
 
 // Widening is exact and can happen inside the sum, so a gradient may travel as it arrived.
@@ -105,6 +106,8 @@ struct fsdpc_transport {
     bool clears_padding;
     // Whether start_gather needs `gathered` already.
     bool gathers_in_place;
+    // Whether start_reduction also places the results, and queues the writing of them.
+    bool delivers_early;
     // The seconds for which it has made its callers wait for other ranks.
     double waited;
     // All-gathers `bytes` of host memory per rank in microseconds. NULL if it cannot.

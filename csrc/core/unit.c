@@ -206,7 +206,8 @@ static double stage_divisor(const fsdpc_unit *unit) {
     return headroom;
 }
 
-static fsdpc_status launch_reduction(fsdpc_unit *unit, fsdpc_error *error) {
+static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier,
+                                     fsdpc_error *error) {
     const fsdpc_plan *plan = unit->plan;
     fsdpc_gradients *gradients = unit->gradients;
     fsdpc_transport *transport = fsdpc_unit_transport(unit);
@@ -227,6 +228,7 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, fsdpc_error *error) {
         return FSDPC_OK;
     }
     if (transport->start_reduction) {
+        job.earlier = job.unfinished ? NULL : earlier;
         FSDPC_TRY(transport->start_reduction(transport, &job, error));
         fsdpc_gradients_drop_unsynced(gradients);
     }
@@ -237,7 +239,8 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, fsdpc_error *error) {
 }
 
 // Reduces, or keeps, the gradients that have been taken.
-static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, fsdpc_error *error) {
+static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, const fsdpc_term *earlier,
+                                 fsdpc_error *error) {
     const char *name = unit->subject.name;
     fsdpc_gradients *gradients = unit->gradients;
     fsdpc_status status = FSDPC_OK;
@@ -251,24 +254,24 @@ static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, fsdpc_error *error
     snprintf(unit->reduction_label, sizeof unit->reduction_label, "%s: %s%s", name,
              fsdpc_operation_name(FSDPC_REDUCE),
              unit->plan->replicated ? " over the replicas" : "");
-    status = fsdpc_group_settle(unit->group, launch_reduction(unit, error));
+    status = fsdpc_group_settle(unit->group, launch_reduction(unit, earlier, error));
     return fsdpc_at(error, status, "%s", unit->reduction_label);
 }
 
-static fsdpc_status start_stage(fsdpc_unit *unit, bool sync, fsdpc_error *error) {
-    TRY_TIMED(unit, send_or_keep(unit, sync, error));
+static fsdpc_status start_stage(fsdpc_unit *unit, bool sync, const fsdpc_term *earlier,
+                                fsdpc_error *error) {
+    TRY_TIMED(unit, send_or_keep(unit, sync, earlier, error));
     return FSDPC_OK;
 }
 
-fsdpc_status fsdpc_unit_start_reduction(fsdpc_unit *unit, const fsdpc_term *arrived, bool *narrowed,
-                                        fsdpc_error *error) {
+fsdpc_status fsdpc_unit_start_reduction(fsdpc_unit *unit, const fsdpc_term *arrived,
+                                        const fsdpc_term *earlier, fsdpc_error *error) {
     if (unit->reduction.plan || fsdpc_unit_last_stage(unit)->reduction.plan)
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s is still open", unit->reduction_label);
-    fsdpc_status status =
-        fsdpc_gradients_take(unit->gradients, unit->plan, arrived, narrowed, error);
+    fsdpc_status status = fsdpc_gradients_take(unit->gradients, unit->plan, arrived, error);
     if (status != FSDPC_OK || !fsdpc_gradients_are_expected(unit->gradients))
         return fsdpc_at(error, status, "%s", unit->subject.name);
-    return start_stage(unit, unit->settings.sync, error);
+    return start_stage(unit, unit->settings.sync, earlier, error);
 }
 
 static fsdpc_status collect(fsdpc_unit *unit, const fsdpc_term *earlier, fsdpc_buffer **fresh,
@@ -295,7 +298,8 @@ static fsdpc_status finish_stage(fsdpc_unit *unit, const fsdpc_term *earlier, fs
     return FSDPC_OK;
 }
 
-fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, fsdpc_error *error) {
+fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, const fsdpc_term *earlier,
+                                         fsdpc_error *error) {
     fsdpc_unit *replicas = unit->replicas;
     if (!replicas || !unit->reduction.plan)
         return FSDPC_OK;
@@ -306,7 +310,7 @@ fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, fsdpc_error *error) {
     fsdpc_status status = finish_stage(unit, NULL, &unit->carried, error);
     if (status == FSDPC_OK) {
         fsdpc_gradients_inherit(replicas->gradients, unit->gradients, unit->plan);
-        status = start_stage(replicas, unit->settings.all_reduce, error);
+        status = start_stage(replicas, unit->settings.all_reduce, earlier, error);
     }
     if (!replicas->reduction.plan || fsdpc_unit_transport(replicas)->start_reduction)
         drop(&unit->carried);

@@ -70,7 +70,8 @@ static inline void fsdpc_py_warm_all(PyObject *list_or_tuple) {
 // A DLPack capsule of part of a buffer. It holds a reference to the buffer.
 PyObject *fsdpc_py_export(fsdpc_buffer *, const fsdpc_device *, const fsdpc_view *);
 
-// Consumes such a capsule, and gives a tensor of the library that `tensor_type` is from.
+// Consumes such a capsule, and gives a tensor of the library that `tensor_type` is from. Given
+// a tensor, it gives that.
 PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type);
 
 // ---- c10d.c

@@ -210,9 +210,9 @@ static PyObject *gradients(roster *self, PyObject *unused) {
     return result;
 }
 
-static bool set_gradient(roster *self, PyObject *shard, PyObject *capsule) {
+static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
     PyObject *dtensor = from_torch(self, DTENSOR);
-    PyObject *local = fsdpc_py_import(capsule, dtensor);
+    PyObject *local = fsdpc_py_import(result, dtensor);
     PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
     PyObject *args[] = {dtensor, local, spec, Py_False};
     PyObject *wrapped =
@@ -229,11 +229,11 @@ static bool deliver_one(roster *self, PyObject *pair, PyObject *hooked) {
     bool is_pair = PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2;
     Py_ssize_t index = is_pair ? PyLong_AsSsize_t(PyTuple_GET_ITEM(pair, 0)) : -1;
     if (index < 0 || index >= count_of(self)) {
-        PyErr_SetString(PyExc_TypeError, "expected a shard's index, and a capsule or None");
+        PyErr_SetString(PyExc_TypeError, "expected a shard's index, and its result or None");
         return false;
     }
-    PyObject *shard = shard_of(self, index), *capsule = PyTuple_GET_ITEM(pair, 1);
-    if (capsule != Py_None && !set_gradient(self, shard, capsule))
+    PyObject *shard = shard_of(self, index), *result = PyTuple_GET_ITEM(pair, 1);
+    if (result != Py_None && !set_gradient(self, shard, result))
         return false;
     PyObject *hooks = PyObject_GetAttr(shard, from_torch(self, HOOKS));
     bool has_none = hooks == Py_None;

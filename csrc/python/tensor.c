@@ -241,6 +241,9 @@ PyObject *fsdpc_py_export(fsdpc_buffer *buffer, const fsdpc_device *device,
 }
 
 PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type) {
+    if (!PyCapsule_CheckExact(capsule) && exchange_table((PyObject *)Py_TYPE(capsule)))
+        return Py_NewRef(capsule);
+    PyErr_Clear();
     const fsdpc_dl_exchange *table = exchange_table(tensor_type);
     if (!table)
         return PyErr_Format(PyExc_TypeError, "%R has no DLPack exchange table", tensor_type);

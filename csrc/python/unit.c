@@ -43,6 +43,7 @@ static void destroy(PyObject *object) {
     }
     if (open)
         unclaim(self);
+    Py_XDECREF(self->earlier);
     Py_XDECREF(self->gradients);
     Py_XDECREF(self->gathered);
     for (int g = 0; g < GROUPS; g++)
@@ -60,6 +61,8 @@ static bool conclude(py_unit *self, fsdpc_status status, const fsdpc_error *erro
     }
     if (!self->unit.reduction.plan)
         Py_CLEAR(self->gradients);
+    if (!fsdpc_unit_last_stage(&self->unit)->reduction.plan)
+        Py_CLEAR(self->earlier);
     if (!fsdpc_unit_is_gathering(&self->unit))
         Py_CLEAR(self->gathered);
     return fsdpc_py_ok(status, error);
@@ -158,8 +161,11 @@ static PyObject *set_divisor(py_unit *self, PyObject *args) {
 static bool parse_spec(PyObject *item, fsdpc_spec *spec) {
     PyObject *shape;
     int trainable;
-    if (!PyArg_Parse(item, "(sO!iO&O&p)", &spec->name, &PyTuple_Type, &shape, &spec->dim,
-                     fsdpc_py_dtype, &spec->master, fsdpc_py_dtype, &spec->compute, &trainable))
+    if (!PyTuple_Check(item))
+        return PyErr_Format(PyExc_TypeError, "a parameter's spec must be a tuple");
+    if (!PyArg_ParseTuple(item, "sO!iO&O&p|O&", &spec->name, &PyTuple_Type, &shape, &spec->dim,
+                          fsdpc_py_dtype, &spec->master, fsdpc_py_dtype, &spec->compute, &trainable,
+                          fsdpc_py_dtype, &spec->grad))
         return false;
     spec->trainable = trainable;
     spec->ndim = (int)PyTuple_GET_SIZE(shape); // the core refuses too many
@@ -208,7 +214,7 @@ static bool is_one_per_param(const py_unit *self, PyObject *tensors) {
 
 // Borrows a tensor that must look like this rank's shard of parameter `i`.
 static bool borrow_shard(const py_unit *self, int i, PyObject *tensor, const char *role,
-                         void **data) {
+                         fsdpc_dtype dtype, void **data) {
     const fsdpc_spec *spec = &self->unit.plan->params[i].spec;
     int64_t shape[FSDPC_MAX_DIMS];
     fsdpc_shard_shape(&self->unit.plan->params[i], self->unit.plan->rank, shape);
@@ -216,7 +222,7 @@ static bool borrow_shard(const py_unit *self, int i, PyObject *tensor, const cha
     if (!fsdpc_py_borrow(tensor, self->unit.group->device, role, spec->name, &view))
         return false;
     *data = view.data;
-    return fsdpc_py_expect(&view, spec->master, shape, spec->ndim, role, spec->name);
+    return fsdpc_py_expect(&view, dtype, shape, spec->ndim, role, spec->name);
 }
 
 static PyObject *export_shard(const py_unit *self, int i, fsdpc_buffer *buffer, void *data,
@@ -233,7 +239,8 @@ static const void **borrow_shards(const py_unit *self, PyObject *tensors) {
     int count = self->unit.plan->count;
     void **shards = is_one_per_param(self, tensors) ? fsdpc_py_array(count, sizeof *shards) : NULL;
     for (int i = 0; shards && i < count; i++)
-        if (!borrow_shard(self, i, PyTuple_GET_ITEM(tensors, i), "the shard of", &shards[i])) {
+        if (!borrow_shard(self, i, PyTuple_GET_ITEM(tensors, i), "the shard of",
+                          self->unit.plan->params[i].spec.master, &shards[i])) {
             PyMem_Free(shards);
             shards = NULL;
         }
@@ -377,8 +384,9 @@ static bool borrow_gradient(const py_unit *self, int i, PyObject *tensor, fsdpc_
 
 static bool borrow_earlier(const py_unit *self, int i, PyObject *tensor, fsdpc_term *term) {
     void *data = NULL;
-    bool ok = borrow_shard(self, i, tensor, "the sharded gradient of", &data);
-    *term = (fsdpc_term){data, self->unit.plan->params[i].spec.master};
+    fsdpc_dtype dtype = self->unit.plan->params[i].grad;
+    bool ok = borrow_shard(self, i, tensor, "the sharded gradient of", dtype, &data);
+    *term = (fsdpc_term){data, dtype};
     return ok;
 }
 
@@ -408,29 +416,33 @@ static void append_pair(PyObject **list, int index, PyObject *value) {
     Py_XDECREF(pair);
 }
 
-static PyObject *start_reduction(py_unit *self, PyObject *tensors) {
+// Starts the first stage on `gradients`, or without them the second.
+static PyObject *start_stage(py_unit *self, PyObject *gradients, PyObject *totals) {
     fsdpc_unit *unit = &self->unit;
-    fsdpc_term *gradients = borrow_each(self, tensors, borrow_gradient);
-    bool *narrowed = gradients ? fsdpc_py_array(unit->plan->count, sizeof *narrowed) : NULL;
-    bool ok = narrowed != NULL;
+    fsdpc_term *arrived = NULL, *earlier = NULL;
+    bool ok = (!gradients || (arrived = borrow_each(self, gradients, borrow_gradient))) &&
+              (totals == Py_None || (earlier = borrow_each(self, totals, borrow_earlier)));
     if (ok)
-        WORK(self, ok, fsdpc_unit_start_reduction(unit, gradients, narrowed, &error));
-    if (ok && unit->reduction.plan && !unit->reduction.flight)
-        Py_XSETREF(self->gradients, Py_NewRef(tensors));
-    PyObject *list = ok ? PyList_New(0) : NULL;
-    for (int i = 0; list && i < unit->plan->count; i++)
-        if (narrowed[i])
-            append_pair(&list, i,
-                        PyUnicode_FromString(fsdpc_dtype_name(unit->plan->params[i].reduce)));
-    PyMem_Free(narrowed);
-    PyMem_Free(gradients);
-    return list;
+        WORK(self, ok,
+             gradients ? fsdpc_unit_start_reduction(unit, arrived, earlier, &error)
+                       : fsdpc_unit_pass_to_replicas(unit, earlier, &error));
+    if (ok && gradients && unit->reduction.plan && !unit->reduction.flight)
+        Py_XSETREF(self->gradients, Py_NewRef(gradients));
+    if (ok && earlier && fsdpc_unit_last_stage(unit)->reduction.plan)
+        Py_XSETREF(self->earlier, Py_NewRef(totals));
+    PyMem_Free(earlier);
+    PyMem_Free(arrived);
+    return fsdpc_py_none_if(ok);
 }
 
-static PyObject *pass_to_replicas(py_unit *self, PyObject *unused) {
-    bool ok;
-    WORK(self, ok, fsdpc_unit_pass_to_replicas(&self->unit, &error));
-    return fsdpc_py_none_if(ok);
+static PyObject *start_reduction(py_unit *self, PyObject *const *args, Py_ssize_t count) {
+    if (count == 1)
+        return start_stage(self, args[0], Py_None);
+    return are_two(count) ? start_stage(self, args[0], args[1]) : NULL;
+}
+
+static PyObject *pass_to_replicas(py_unit *self, PyObject *totals) {
+    return start_stage(self, NULL, totals);
 }
 
 static PyObject *finish_reduction(py_unit *self, PyObject *tensors) {
@@ -511,8 +523,8 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(begin_backward, METH_NOARGS),
     FSDPC_PY_METHOD(expect_gradients, METH_NOARGS),
     FSDPC_PY_METHOD(owes_reduction, METH_NOARGS),
-    FSDPC_PY_METHOD(start_reduction, METH_O),
-    FSDPC_PY_METHOD(pass_to_replicas, METH_NOARGS),
+    FSDPC_PY_METHOD(start_reduction, METH_FASTCALL),
+    FSDPC_PY_METHOD(pass_to_replicas, METH_O),
     FSDPC_PY_METHOD(finish_reduction, METH_O),
     FSDPC_PY_METHOD(end_backward, METH_FASTCALL),
     FSDPC_PY_METHOD(release, METH_NOARGS),

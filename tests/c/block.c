@@ -213,9 +213,8 @@ fsdpc_status block_start_backward(block *b, bool sync, fsdpc_error *error) {
         terms[i].data = b->arrived[i] = encode(values, count, terms[i].dtype);
         free(values);
     }
-    bool narrowed[MOST_PARAMS];
     b->unit.settings.sync = sync;
-    fsdpc_status status = fsdpc_unit_start_reduction(&b->unit, terms, narrowed, error);
+    fsdpc_status status = fsdpc_unit_start_reduction(&b->unit, terms, NULL, error);
     if (!b->unit.reduction.plan || b->rank->group.transport->start_reduction)
         drop_arrived(b);
     return status;

@@ -42,7 +42,7 @@ static void the_policy_covers_real_parameters_without_a_dtype_of_their_own(void)
         OK(fsdpc_plan_create(specs, 4, (fsdpc_policy){FSDPC_BF16, reduce}, 0, 1, &plan, &error));
         for (int i = 0; i < 4; i++) {
             CHECK(plan->params[i].compute == computes[i]);
-            CHECK(plan->params[i].reduce == (reduce && i < 2 ? reduce : computes[i]));
+            CHECK(plan->params[i].reduce == (reduce && i < 2 ? reduce : specs[i].master));
         }
         fsdpc_plan_destroy(plan);
     }

@@ -129,7 +129,7 @@ class ResultHook:
             shape, dim = shards.layout.shapes[i], shards.shardings[i].dim
             rows = shape[dim] if shape else 1
             sizes.append(shape.numel() // max(rows, 1) * -(-rows // data.world))
-            own = getattr(torch, shards.layout.places[i][1])
+            own = locals_[i].dtype
             reduce = own if own.is_complex else policy.reduce_dtype or own
             dtype = torch.promote_types(dtype, reduce)
         flat = torch.zeros(sum(sizes), dtype=dtype, device=data.device)

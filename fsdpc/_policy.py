@@ -17,7 +17,8 @@ class MixedPrecisionPolicy(torch.distributed.fsdp.MixedPrecisionPolicy):
         param_dtype: What floating-point parameters are cast to for forward and backward. None
             leaves each in its own dtype. A norm layer with running statistics uses theirs.
         reduce_dtype: What gradients are summed as, over ranks and over microbatches without sync.
-            None means each parameter's compute dtype. Gradients may arrive in any mix of dtypes.
+            None means each parameter's `grad_dtype`, which by default is its own dtype. Gradients
+            may arrive in any mix of dtypes.
         output_dtype: What floating-point outputs are cast to, if anything.
         cast_forward_inputs: Whether floating-point inputs are cast to `param_dtype`.
         param_dtype_override_fn: Called once with each parameter, before it is sharded. A dtype

@@ -115,7 +115,7 @@ class Unit:
         shapes: The whole shape of each array, by name.
         dtype: What the shards are stored in: one dtype, or one for each name.
         param_dtype: What `gather` casts floating-point arrays to. None leaves each as it is.
-        reduce_dtype: What gradients are summed as. None means each array's gathered dtype.
+        reduce_dtype: What gradients are summed as. None means the dtype of each array's shard.
         divide_factor: What the sum of the gradients is divided by. None means the world size.
         name: What errors call this unit.
 

@@ -129,7 +129,7 @@ class Rule:
 
     unit: str
     compute: torch.dtype
-    reduce: torch.dtype | None  # None: the compute dtype
+    reduce: torch.dtype | None  # None: the dtype of its gradient
     factor: float | None = None  # None: the number of ranks
     sync: bool = True
     recast: torch.dtype | None = None  # what forward casts the gathered parameter to
@@ -183,12 +183,12 @@ class Oracle:
             value.backward()
         for name, p in self.model.named_parameters():
             rule = self.rules[name]
-            reduce = rule.reduce or rule.compute
+            reduce = rule.reduce or p.grad_dtype
             totals = self._unsynced.setdefault(name, [None for _ in ranks])
             for rank, replica in enumerate(self.replicas):
                 totals[rank] = added(totals[rank], _cast(replica.get_parameter(name).grad, reduce))
             if rule.sync:
-                terms = self._unsynced.pop(name), reduce, p.dtype, rule.factor
+                terms = self._unsynced.pop(name), reduce, p.grad_dtype, rule.factor
                 low, high = reduced_range(*terms) if self.every_order else 2 * [reduced(*terms)]
                 earlier = self.greatest.pop(name, p.grad)
                 high = added(None if p.grad is None else earlier, high)

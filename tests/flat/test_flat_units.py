@@ -161,13 +161,10 @@ def test_a_unit_can_be_saved_and_loaded(tmp_path):
     assert_same(second.shards, values(0))
 
 
-def test_a_gradient_that_loses_precision_by_default_is_warned_of_once(recwarn):
+def test_by_default_gradients_are_summed_in_the_dtype_of_the_shards():
     unit = flat.Unit(flat.Group(), {"w": 2}, param_dtype="bfloat16")
-    for _ in range(2):
-        assert_same(unit.reduce({"w": np.float32([257, 1])}), {"w": np.float32([256, 1])})
-    [warning] = recwarn
-    assert "w arrived as float32 but is reduced in bfloat16" in str(warning.message)
-    assert warning.filename == __file__
+    unit.accumulate({"w": np.array([256, 1], bfloat16)})
+    assert_same(unit.reduce({"w": np.float32([1, 256])}), {"w": np.float32([257, 257])})
 
 
 def test_ranks_that_disagree_all_raise_and_can_go_on():

@@ -49,7 +49,15 @@ def test_bf16_microbatches_accumulate_in_fp32(rank, world, keep, set_to_none):
 @keep_or_reshard
 @pytest.mark.parametrize(
     ("compute", "reduce"),
-    [(BF16, None), (FP16, None), (BF16, FP32), (FP16, FP64), (FP32, BF16), (FP32, FP16)],
+    [
+        (BF16, None),
+        (BF16, BF16),
+        (FP16, FP16),
+        (BF16, FP32),
+        (FP16, FP64),
+        (FP32, BF16),
+        (FP32, FP16),
+    ],
     ids=dtype_id,
 )
 def test_the_running_sum_has_the_reduce_dtype(rank, world, compute, reduce, keep):
@@ -57,7 +65,7 @@ def test_the_running_sum_has_the_reduce_dtype(rank, world, compute, reduce, keep
     twins.shard("", mp_policy=MixedPrecisionPolicy(compute, reduce))
     terms = [[LARGE] * 4, SMALL, [-LARGE] * 4]
     accumulate(twins, dictate(lambda _, index: [rows(terms[index], compute)]), 3, keep)
-    assert_gradient(twins, KEPT[reduce or compute])
+    assert_gradient(twins, KEPT[reduce or FP64])
 
 
 @on_ranks(1, 2)
@@ -77,7 +85,7 @@ def test_a_parameter_may_be_used_in_one_microbatch_only(rank, world, when, keep)
 @on_ranks(1, 3)
 def test_synced_microbatches_add_up_in_the_master_dtype(rank, world):
     twins = Twins(dictated((4, 4), FP32), rank, world)
-    twins.shard("", mp_policy=MixedPrecisionPolicy(BF16))
+    twins.shard("", mp_policy=MixedPrecisionPolicy(BF16, BF16))
     terms = [[LARGE] * 4, SMALL, [-LARGE] * 4]
     for _ in terms:
         twins.backward(dictate(lambda _, index: [rows(terms[index], BF16)]))

@@ -60,7 +60,7 @@ def test_a_custom_reduce_scatter_sees_nothing_but_gradients_and_zeros(rank, worl
 @on_ranks(2)
 def test_a_custom_reduce_scatter_keeps_the_factor_and_fp16s_range(rank, world):
     twins = Twins(dictated((4, 2), FP32), rank, world)
-    twins.shard("", mp_policy=MixedPrecisionPolicy(FP16))
+    twins.shard("", mp_policy=MixedPrecisionPolicy(FP16, FP16))
     twins.model.set_custom_reduce_scatter(ReduceScatter())
     twins.model.set_gradient_divide_factor(3)
     twins.oracle.expect(factor=3)
@@ -98,7 +98,7 @@ def test_the_process_groups_allocator_can_be_turned_on_and_off(rank, world, monk
         return allocate(self, size, **options)
 
     monkeypatch.setattr(torchs.ProcessGroupAllocMixin, "allocate", counting)
-    twins = Twins(Stack, rank, world).shard("", mp_policy=MixedPrecisionPolicy(BF16))
+    twins = Twins(Stack, rank, world).shard("", mp_policy=MixedPrecisionPolicy(BF16, BF16))
     for enable in True, True, False:
         allocations.clear()
         twins.model.set_allocate_memory_from_process_group_for_comm(enable)

@@ -44,7 +44,7 @@ def test_the_factor_is_applied_once(rank, world, reduce, force_sum):
 @on_ranks(2, 3)
 @pytest.mark.parametrize("force_sum", [False, True], ids=["any_op", "sum_forced"])
 @pytest.mark.parametrize(
-    ("compute", "reduce"), [(BF16, FP32), (BF16, None), (FP32, FP16)], ids=dtype_id
+    ("compute", "reduce"), [(BF16, FP32), (BF16, BF16), (BF16, None), (FP32, FP16)], ids=dtype_id
 )
 def test_the_factor_never_changes_the_reduce_dtype(rank, world, compute, reduce, force_sum):
     twins = Twins(dictated((4, 4), FP64), rank, world)
@@ -53,7 +53,7 @@ def test_the_factor_never_changes_the_reduce_dtype(rank, world, compute, reduce,
     set_factor(twins, 8)
     by_rank = [[LARGE] * 4, SMALL, [0] * 4]
     twins.backward(dictate(lambda rank, _: [rows(by_rank[rank], compute)]))
-    assert_gradient(twins, [(LARGE + kept) / 8 for kept in KEPT[reduce or compute]])
+    assert_gradient(twins, [(LARGE + kept) / 8 for kept in KEPT[reduce or FP64]])
 
 
 @on_ranks(1, 2)
@@ -80,7 +80,7 @@ def test_accumulated_gradients_are_divided_once(rank, world):
 @on_ranks(4)
 def test_fp16_does_not_overflow_under_a_factor(rank, world):
     twins = Twins(dictated((4, 1), FP32), rank, world)
-    twins.shard("", mp_policy=MixedPrecisionPolicy(FP16))
+    twins.shard("", mp_policy=MixedPrecisionPolicy(FP16, FP16))
     # The first overflows if the sum is held in fp16, the second if each term is divided first.
     # Every partial sum has few enough digits for fp16, so their order does not matter.
     for factor, by_rank in (8, [61440] * 4), (0.25, [61440, -61440, 32, 32]):

@@ -124,7 +124,7 @@ def test_the_factor_is_applied_once_over_both_dimensions(rank, world):
 
 @on_ranks(4)
 def test_fp16_overflows_in_neither_stage(rank, world):
-    policy = MixedPrecisionPolicy(param_dtype=FP16)
+    policy = MixedPrecisionPolicy(FP16, FP16)
     model = fully_shard(dictated((4, 2), FP32)(), mesh=square(), mp_policy=policy)
     assert_same(dictated_gradient(model, rank, [49152.0, 1.0], FP16), rows([49152.0, 1.0]))
 

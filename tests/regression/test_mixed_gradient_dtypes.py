@@ -107,46 +107,19 @@ def test_gradient_dtypes_may_differ_by_parameter_rank_and_step(rank, world, redu
 
 
 @on_ranks(1, 2)
-def test_a_gradient_wider_than_an_unset_reduce_dtype_warns_once(rank, world):
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_without_a_reduce_dtype_an_fp32_gradient_keeps_its_precision(rank, world, microbatches):
     twins = recast_twins(rank, world, mp_policy=MixedPrecisionPolicy(BF16))
-    with pytest.warns(UserWarning) as caught:
-        twins.train(recast_loss)
-    (message,) = [str(warning.message) for warning in caught]
-    assert "second.weight" in message
-    assert "reduce_dtype" in message
-    assert "first.weight" not in message
-
-
-@on_ranks(2)
-def test_a_wider_gradient_warns_without_sync_too(rank, world):
-    twins = recast_twins(rank, world, mp_policy=MixedPrecisionPolicy(BF16))
-    with pytest.warns(UserWarning, match=r"second\.weight") as caught:
-        twins.train(recast_loss, microbatches=2)
-    assert len(caught) == 1
-
-
-@on_ranks(2)
-@pytest.mark.parametrize(
-    ("compute", "reduce", "gradient"),
-    [(BF16, BF16, FP32), (BF16, FP32, FP64), (FP32, None, BF16)],
-    ids=dtype_id,
-)
-def test_a_set_reduce_dtype_or_a_narrow_gradient_never_warns(
-    rank, world, compute, reduce, gradient
-):
-    twins = Twins(dictated((4, 8), FP32), rank, world)
-    twins.shard("", mp_policy=MixedPrecisionPolicy(compute, reduce))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        twins.backward(dictate(lambda rank, index: [batch(rank, index, dtype=gradient)]))
-    assert not caught
+    twins.train(recast_loss, steps=2, microbatches=microbatches)
+    twins.backward(recast_loss)
+    gradient = twins.shards["second.weight"].grad.to_local()
+    assert (gradient != gradient.to(BF16)).float().mean() > 0.99
 
 
 @on_ranks(2, 4)
 def test_one_ranks_wide_gradient_does_not_widen_the_reduction(rank, world):
-    warnings.filterwarnings("ignore", ".*reduce_dtype")
     twins = Twins(dictated((4, 1), FP32), rank, world)
-    twins.shard("", mp_policy=MixedPrecisionPolicy(BF16))
+    twins.shard("", mp_policy=MixedPrecisionPolicy(BF16, BF16))
     wide, zero = rows([1 + 2**-12], FP32), rows([0], BF16)
     twins.backward(dictate(lambda rank, _: [zero if rank else wide]))
     assert_gradient(twins, [1 / world])

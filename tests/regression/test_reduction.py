@@ -47,7 +47,7 @@ def test_training_with_a_wider_or_narrower_reduce_dtype(rank, world, compute, re
 @pytest.mark.parametrize("compute", [BF16, FP16, FP32, FP64], ids=dtype_id)
 def test_the_result_has_the_precision_of_the_reduce_dtype(rank, world, compute, reduce):
     twins = reduce_rows(rank, world, [[LARGE] * 4, SMALL], compute, reduce)
-    assert_gradient(twins, [(LARGE + kept) / world for kept in KEPT[reduce or compute]])
+    assert_gradient(twins, [(LARGE + kept) / world for kept in KEPT[reduce or FP64]])
 
 
 @on_ranks(1, 2, 4)
@@ -104,7 +104,7 @@ def test_fp16_neither_overflows_nor_underflows_on_the_way(rank, world):
 def test_infinities_and_nan_reach_the_gradient(rank, world, dtype):
     inf, nan = torch.inf, torch.nan
     twins = reduce_rows(
-        rank, world, [[1, inf, 1, 1], [inf, -inf, 1, 1], [1, 1, nan, 1]], dtype, None
+        rank, world, [[1, inf, 1, 1], [inf, -inf, 1, 1], [1, 1, nan, 1]], dtype, dtype
     )
     assert_gradient(twins, [inf, nan, nan, 1])
 

@@ -1,8 +1,8 @@
 // The CUDA kernels. core/device.h states their results, and the plain loops in cpu/ the bits.
 //
-// A block does one tile of one run, so all its threads take the same branch on a type. The file
-// needs no toolkit header and its threads never cooperate: NVRTC can compile it anywhere, and the
-// tests run it on the host, one thread after another.
+// A block does one tile of one run. The file needs no toolkit header and its threads never
+// cooperate: NVRTC can compile it anywhere, and the tests run it on the host, one thread after
+// another. tests/test_machine_code.py holds what the compiler makes of it.
 #include "table.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
@@ -11,17 +11,10 @@
 #define GRID_CONSTANT __grid_constant__
 #endif
 
+#define KERNEL extern "C" __global__ void __launch_bounds__(FSDPC_CUDA_THREADS)
+
 typedef unsigned short half_bits;
-
-// The numbers that a thread handles at once: 16 bytes of the narrowest type.
-constexpr int VECTOR = 8;
-
-// N values that move together, in accesses of up to 16 bytes.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) values {
-    T at[N];
-};
-
-// ---- Rounding
+typedef unsigned long long long_bits;
 
 template <class To, class From> static inline __device__ To same_bits(From from) {
     union {
@@ -31,111 +24,205 @@ template <class To, class From> static inline __device__ To same_bits(From from)
     return both.to;
 }
 
-// bits / 2^shift, to nearest with ties to even.
-static inline __device__ unsigned shift_and_round(unsigned bits, int shift) {
-    return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
-}
+// ---- Formats
+//
+// Each has its stored type, the type that it computes in, an exact `decode`, and an `encode` that
+// rounds.
 
-// Each format has its stored type, an exact `decode`, and an `encode` that rounds.
-
-struct f64 {
-    typedef double stored;
+struct F64 {
+    static constexpr int type = FSDPC_CUDA_F64;
+    typedef double stored, real;
     static __device__ double decode(double value) { return value; }
     static __device__ double encode(double value) {
         return value != value ? same_bits<double>(0x7ff8000000000000ull) : value;
     }
 };
 
-struct f32 {
-    typedef float stored;
+struct F32 {
+    static constexpr int type = FSDPC_CUDA_F32;
+    typedef float stored, real;
     static __device__ float decode(float value) { return value; }
-    template <class Real> static __device__ float encode(Real value) {
-        return value != value ? same_bits<float>(0x7fc00000u) : (float)value;
+    static __device__ float encode(float value) {
+        return value != value ? same_bits<float>(0x7fc00000u) : value;
     }
 };
 
-struct bf16 {
+struct BF16 {
+    static constexpr int type = FSDPC_CUDA_BF16;
     typedef half_bits stored;
+    typedef float real;
     static __device__ float decode(half_bits bits) {
         return same_bits<float>((unsigned)bits << 16);
     }
-    template <class Real> static __device__ half_bits encode(Real value) {
-        unsigned rounded = shift_and_round(same_bits<unsigned>((float)value), 16);
-        return (half_bits)(value != value ? 0x7fc0 : rounded);
+    static __device__ half_bits encode(float value) {
+        unsigned bits = same_bits<unsigned>(value);
+        unsigned to_even = bits + 0x7fff + (bits >> 16 & 1);
+        return (half_bits)((value != value ? 0x7fc00000u : to_even) >> 16);
     }
 };
 
-struct f16 {
-    typedef half_bits stored;
-    static __device__ float decode(half_bits bits) {
-        // In fp32's fields the exponent is 112 too small, for subnormals too.
-        unsigned moved = (bits & 0x8000u) << 16 | (bits & 0x7fffu) << 13;
-        return (bits & 0x7c00) == 0x7c00 ? same_bits<float>(moved | 0x7f800000)
-                                         : same_bits<float>(moved) * same_bits<float>(239u << 23);
-    }
-    template <class Real> static __device__ half_bits encode(Real value) {
-        unsigned bits = same_bits<unsigned>((float)value), magnitude = bits & 0x7fffffff;
-        // Beside 0.5, fp32 counts in steps of 2^-24, as a subnormal fp16 does.
-        unsigned subnormal = same_bits<unsigned>(same_bits<float>(magnitude) + 0.5f) - (126u << 23);
-        unsigned normal = shift_and_round(magnitude - (112u << 23), 13);
-        unsigned half = magnitude < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-        return (half_bits)(value != value ? 0x7e00 : (bits >> 16 & 0x8000) | half);
-    }
-};
-
-// Calls `action` with the format of a type. A run that has fp64 anywhere computes in double.
-template <class Real, class Action>
-static inline __device__ void with_format(int type, Action action) {
-    if (type == FSDPC_CUDA_BF16)
-        action(bf16());
-    else if (type == FSDPC_CUDA_F16)
-        action(f16());
-    else if (type == FSDPC_CUDA_F32 || sizeof(Real) == sizeof(float))
-        action(f32());
-    else
-        action(f64());
+// In plain arithmetic these two take longer than the memory does. The host supplies its own.
+#ifdef __CUDACC__
+static inline __device__ float cvt_f32_f16(half_bits bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
 }
 
-template <class Real, int N>
-static inline __device__ values<Real, N> load(const char *data, int type, long long first) {
-    values<Real, N> out;
-    with_format<Real>(type, [&](auto format) {
-        typedef typename decltype(format)::stored stored;
-        values<stored, N> in = *(const values<stored, N> *)((const stored *)data + first);
-        for (int i = 0; i < N; i++)
-            out.at[i] = (Real)format.decode(in.at[i]);
-    });
+static inline __device__ half_bits cvt_rn_f16_f32(float value) {
+    half_bits bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#endif
+
+struct F16 {
+    static constexpr int type = FSDPC_CUDA_F16;
+    typedef half_bits stored;
+    typedef float real;
+    static __device__ float decode(half_bits bits) { return cvt_f32_f16(bits); }
+    static __device__ half_bits encode(float value) {
+        half_bits bits = cvt_rn_f16_f32(value);
+        return value != value ? (half_bits)0x7e00 : bits;
+    }
+};
+
+// One of the four, chosen at run time. A product, quotient or sum of two floats, computed as a
+// double and then rounded, equals the float operation.
+struct ANY {
+    typedef long_bits stored;
+    typedef double real;
+    int type;
+
+    __device__ double decode(long_bits bits) const {
+        return type == FSDPC_CUDA_F64    ? same_bits<double>(bits)
+               : type == FSDPC_CUDA_F32  ? same_bits<float>((unsigned)bits)
+               : type == FSDPC_CUDA_BF16 ? BF16::decode((half_bits)bits)
+                                         : F16::decode((half_bits)bits);
+    }
+    __device__ long_bits encode(double value) const {
+        return type == FSDPC_CUDA_F64    ? same_bits<long_bits>(F64::encode(value))
+               : type == FSDPC_CUDA_F32  ? same_bits<unsigned>(F32::encode((float)value))
+               : type == FSDPC_CUDA_BF16 ? BF16::encode((float)value)
+                                         : F16::encode((float)value);
+    }
+};
+
+template <class Format> static inline __device__ Format format_of(int) { return {}; }
+template <> inline __device__ ANY format_of<ANY>(int type) { return {type}; }
+
+template <class Format> static inline __device__ int size_of(Format) {
+    return sizeof(typename Format::stored);
+}
+
+static inline __device__ int size_of(ANY format) {
+    return format.type == FSDPC_CUDA_F64 ? 8 : format.type == FSDPC_CUDA_F32 ? 4 : 2;
+}
+
+// ---- Memory
+
+// N values that move together, in accesses of up to 16 bytes.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) values {
+    T at[N];
+};
+
+// N numbers as they were loaded. In whole registers, since to split one would wait for the load.
+template <class Format, int N> struct loaded {
+    values<unsigned, sizeof(typename Format::stored) * N / 4> bits;
+};
+
+template <class Format> struct loaded<Format, 1> {
+    typename Format::stored bits;
+};
+
+// Each width has its own register, for the same reason.
+template <> struct loaded<ANY, 1> {
+    long_bits of_8;
+    unsigned of_4, of_2;
+};
+
+template <int N, class Format>
+static inline __device__ loaded<Format, N> load(Format, const char *data, int i) {
+    return *(const loaded<Format, N> *)((const typename Format::stored *)data + i);
+}
+
+template <int N> static inline __device__ loaded<ANY, 1> load(ANY format, const char *data, int i) {
+    loaded<ANY, 1> in = {};
+    if (size_of(format) == 8)
+        in.of_8 = ((const long_bits *)data)[i];
+    if (size_of(format) == 4)
+        in.of_4 = ((const unsigned *)data)[i];
+    if (size_of(format) == 2)
+        in.of_2 = ((const half_bits *)data)[i];
+    return in;
+}
+
+template <int N, class Format>
+static inline __device__ auto decode(Format format, loaded<Format, N> in) {
+    auto stored = same_bits<values<typename Format::stored, N>>(in);
+    values<typename Format::real, N> out;
+    for (int n = 0; n < N; n++)
+        out.at[n] = format.decode(stored.at[n]);
     return out;
 }
 
-template <class Real, int N>
-static inline __device__ void store(char *data, int type, long long first,
-                                    const values<Real, N> &in) {
-    with_format<Real>(type, [&](auto format) {
-        typedef typename decltype(format)::stored stored;
-        values<stored, N> out;
-        for (int i = 0; i < N; i++)
-            out.at[i] = format.encode(in.at[i]);
-        *(values<stored, N> *)((stored *)data + first) = out;
-    });
+static inline __device__ values<double, 1> decode(ANY format, loaded<ANY, 1> in) {
+    return {format.decode(in.of_8 | in.of_4 | in.of_2)};
 }
 
-template <class Real, int N> static inline __device__ void round_to(int type, values<Real, N> &x) {
-    with_format<Real>(type, [&](auto format) {
-        for (int i = 0; i < N; i++)
-            x.at[i] = (Real)format.decode(format.encode(x.at[i]));
-    });
+template <int N, class Format, class Real>
+static inline __device__ void store(Format format, char *data, int i, values<Real, N> in) {
+    values<typename Format::stored, N> out;
+    for (int n = 0; n < N; n++)
+        out.at[n] = format.encode(in.at[n]);
+    *(loaded<Format, N> *)((typename Format::stored *)data + i) = same_bits<loaded<Format, N>>(out);
+}
+
+static inline __device__ void store(ANY format, char *data, int i, values<double, 1> in) {
+    long_bits bits = format.encode(in.at[0]);
+    if (size_of(format) == 8)
+        ((long_bits *)data)[i] = bits;
+    else if (size_of(format) == 4)
+        ((unsigned *)data)[i] = (unsigned)bits;
+    else
+        ((half_bits *)data)[i] = (half_bits)bits;
+}
+
+template <int N, class Format, class Real>
+static inline __device__ void round_to(Format format, values<Real, N> &x) {
+    for (int n = 0; n < N; n++)
+        x.at[n] = format.decode(format.encode(x.at[n]));
+}
+
+template <int N> static inline __device__ void round_to(F32, values<float, N> &) {}
+
+// ---- Sweeps
+//
+// A job has `fetch<N>(i)`, which only loads what N elements from i need, and `finish<N>(i, that)`,
+// which computes and stores them. A thread stores only where it alone has loaded, so a job may work
+// in place.
+
+// Each thread fetches DEPTH times before it finishes any: memory runs at its full rate only with
+// tens of kilobytes on their way to each SM.
+template <int N, int DEPTH, class Job>
+static inline __device__ void sweep(const Job &job, int begin, int end) {
+    constexpr int STRIDE = FSDPC_CUDA_THREADS * N;
+    for (int i = begin + (int)threadIdx.x * N; i < end; i += DEPTH * STRIDE) {
+        decltype(job.template fetch<N>(0)) held[DEPTH];
+        for (int d = 0; d < DEPTH; d++)
+            if (i + d * STRIDE < end)
+                held[d] = job.template fetch<N>(i + d * STRIDE);
+        for (int d = 0; d < DEPTH; d++)
+            if (i + d * STRIDE < end)
+                job.template finish<N>(i + d * STRIDE, held[d]);
+    }
+}
+
+template <class... Pointers> static inline __device__ int misalignment(Pointers... pointers) {
+    return (int)((... | (long_bits)pointers) % 16);
 }
 
 // ---- Tiles
-
-// The part [begin, end) of one row.
-struct tile {
-    char *to;
-    const char *from;
-    long long begin, end;
-    unsigned misalignment; // the low four bits of either address
-};
 
 template <class Table> static inline __device__ int run_of_block(const Table &table) {
     int low = 0, high = table.count - 1;
@@ -149,101 +236,174 @@ template <class Table> static inline __device__ int run_of_block(const Table &ta
     return low;
 }
 
+// A block's part of one row.
+struct tile {
+    char *to;
+    const char *from;
+    int count;
+};
+
 template <int SIZE>
-static inline __device__ tile tile_of_block(const fsdpc_cuda_table &table, int index) {
+static inline __device__ tile tile_of_block(const fsdpc_cuda_table &table, int index, int to_size,
+                                            int from_size) {
     const fsdpc_cuda_run &run = table.runs[index];
     unsigned number = blockIdx.x - (index ? table.runs[index - 1].end : 0);
     unsigned per_row = (unsigned)((run.count + SIZE - 1) / SIZE);
     long long row = number / per_row, begin = (long long)(number % per_row) * SIZE;
-    char *to = run.to + row * run.to_pitch;
-    const char *from = run.from ? run.from + row * run.from_pitch : nullptr;
-    return {to, from, begin, run.count - begin < SIZE ? run.count : begin + SIZE,
-            (unsigned)(((unsigned long long)to | (unsigned long long)from) & 15)};
+    return {run.to + row * run.to_pitch + begin * to_size,
+            run.from ? run.from + row * run.from_pitch + begin * from_size : nullptr,
+            run.count - begin < SIZE ? (int)(run.count - begin) : SIZE};
 }
 
 // ---- Bytes
 
-template <class Word> static inline __device__ void copy_words(const tile &part) {
-    constexpr int DEPTH = 4; // loads in flight, since one alone would leave the memory bus idle
-    Word *to = (Word *)(part.to + part.begin);
-    const Word *from = (const Word *)(part.from + part.begin);
-    int bytes = (int)(part.end - part.begin), words = bytes / (int)sizeof(Word);
-    int i = (int)threadIdx.x;
-    for (; i + (DEPTH - 1) * FSDPC_CUDA_THREADS < words; i += DEPTH * FSDPC_CUDA_THREADS) {
-        Word held[DEPTH];
-        for (int d = 0; d < DEPTH; d++)
-            held[d] = from[i + d * FSDPC_CUDA_THREADS];
-        for (int d = 0; d < DEPTH; d++)
-            to[i + d * FSDPC_CUDA_THREADS] = held[d];
-    }
-    for (; i < words; i += FSDPC_CUDA_THREADS)
-        to[i] = from[i];
-    long long tail = part.begin + words * (int)sizeof(Word) + threadIdx.x;
-    if (tail < part.end)
-        part.to[tail] = part.from[tail];
+struct BYTE;
+
+template <class Word> struct copying {
+    tile part;
+
+    template <int> __device__ Word fetch(int i) const { return *(const Word *)(part.from + i); }
+    template <int> __device__ void finish(int i, Word word) const { *(Word *)(part.to + i) = word; }
+};
+
+template <class Word, int DEPTH> static inline __device__ void copy_words(const tile &part) {
+    int split = part.count - part.count % (int)sizeof(Word), last = split + (int)threadIdx.x;
+    sweep<sizeof(Word), DEPTH>(copying<Word>{part}, 0, split);
+    if (last < part.count)
+        part.to[last] = part.from[last];
 }
 
-static inline __device__ void copy_bytes(const tile &part) {
-    if (part.misalignment == 0)
-        copy_words<values<unsigned, 4>>(part);
-    else if (part.misalignment % 4 == 0)
-        copy_words<unsigned>(part);
-    else if (part.misalignment % 2 == 0)
-        copy_words<half_bits>(part);
+static inline __device__ void copy_bytes(const fsdpc_cuda_table &table) {
+    tile part = tile_of_block<FSDPC_CUDA_BYTE_TILE>(table, run_of_block(table), 1, 1);
+    int odd = misalignment(part.to, part.from);
+    if (odd == 0)
+        copy_words<values<unsigned, 4>, 4>(part);
+    else if (odd % 4 == 0)
+        copy_words<unsigned, 8>(part);
+    else if (odd % 2 == 0)
+        copy_words<half_bits, 8>(part);
     else
-        copy_words<char>(part);
+        copy_words<char, 8>(part);
 }
 
-// ---- Numbers
+// ---- Casts and sums
 
-template <bool SUM, class Real, int N>
-static inline __device__ void compute(const fsdpc_cuda_run &run, const tile &part,
-                                      long long first) {
-    values<Real, N> x = {}, before = {};
-    bool accumulate = SUM && run.flags & FSDPC_CUDA_ACCUMULATE;
-    if (part.from)
-        x = load<Real, N>(part.from, run.from_type, first);
-    if (accumulate)
-        before = load<Real, N>(part.to, run.to_type, first);
-    if (SUM && run.from_type != run.reduce)
-        round_to(run.reduce, x);
-    if (SUM && run.scale != 1) {
-        Real scale = (Real)run.scale;
-        if (run.flags & FSDPC_CUDA_DIVIDE)
-            for (int i = 0; i < N; i++)
-                x.at[i] /= scale;
+// Whole vectors where both rows are aligned, and the rest one by one. A vector is 16 bytes of the
+// result, even if that is only 8 of the source: with 32, each of a warp's stores would write half
+// of every 32-byte sector that it touches.
+template <class To, class Job> static inline __device__ void sweep_tile(const Job &job, To) {
+    constexpr int N = 16 / sizeof(typename To::stored);
+    const tile &part = job.part;
+    int split = misalignment(part.to, part.from) ? 0 : part.count - part.count % N;
+    sweep<N, FSDPC_CUDA_TILE / FSDPC_CUDA_THREADS / N>(job, 0, split);
+    sweep<1, 4>(job, split, part.count);
+}
+
+template <class Job> static inline __device__ void sweep_tile(const Job &job, ANY) {
+    sweep<1, 4>(job, 0, job.part.count);
+}
+
+template <class From, class To> struct casting {
+    tile part;
+    From from;
+    To to;
+
+    template <int N> __device__ loaded<From, N> fetch(int i) const {
+        return load<N>(from, part.from, i);
+    }
+    template <int N> __device__ void finish(int i, loaded<From, N> in) const {
+        store(to, part.to, i, decode(from, in));
+    }
+};
+
+template <class From, class To> static inline __device__ void pack(const fsdpc_cuda_table &table) {
+    int index = run_of_block(table);
+    From from = format_of<From>(table.runs[index].from_type);
+    To to = format_of<To>(table.runs[index].to_type);
+    tile part = tile_of_block<FSDPC_CUDA_TILE>(table, index, size_of(to), size_of(from));
+    sweep_tile(casting<From, To>{part, from, to}, to);
+}
+
+template <> inline __device__ void pack<BYTE, BYTE>(const fsdpc_cuda_table &table) {
+    copy_bytes(table);
+}
+
+template <class From, class Reduce, class To> struct summing {
+    tile part;
+    From from;
+    Reduce reduce;
+    To to;
+    typename To::real scale;
+    bool divide, accumulate;
+
+    template <int N> struct inputs {
+        loaded<From, N> term;
+        loaded<To, N> before;
+    };
+
+    template <int N> __device__ inputs<N> fetch(int i) const {
+        inputs<N> in = {load<N>(from, part.from, i), {}};
+        if (accumulate)
+            in.before = load<N>(to, part.to, i);
+        return in;
+    }
+
+    template <int N> __device__ void finish(int i, const inputs<N> &in) const {
+        auto x = decode(from, in.term);
+        if (from.type != reduce.type)
+            round_to(reduce, x);
+        if (divide)
+            for (int n = 0; n < N; n++)
+                x.at[n] /= scale;
         else
-            for (int i = 0; i < N; i++)
-                x.at[i] *= scale;
-        round_to(run.reduce, x);
+            for (int n = 0; n < N; n++)
+                x.at[n] *= scale;
+        if (reduce.type != to.type)
+            round_to(reduce, x);
+        if (accumulate) {
+            auto before = decode(to, in.before);
+            round_to(to, x);
+            for (int n = 0; n < N; n++)
+                x.at[n] += before.at[n];
+        }
+        store(to, part.to, i, x);
     }
-    if (accumulate) {
-        if (run.to_type != run.reduce)
-            round_to(run.to_type, x);
-        for (int i = 0; i < N; i++)
-            x.at[i] += before.at[i];
+};
+
+// A sum without a term. Were that one more branch in `summing`, the code for sm_100 would wait for
+// each load of a term before the next.
+template <class To> struct zeroing {
+    tile part;
+    To to;
+    typename To::real zero; // over the divisor
+    bool accumulate;
+
+    template <int N> __device__ loaded<To, N> fetch(int i) const {
+        return accumulate ? load<N>(to, part.to, i) : loaded<To, N>{};
     }
-    store(part.to, run.to_type, first, x);
-}
+    template <int N> __device__ void finish(int i, loaded<To, N> before) const {
+        auto x = decode(to, before);
+        for (int n = 0; n < N; n++)
+            x.at[n] = accumulate ? zero + x.at[n] : zero;
+        store(to, part.to, i, x);
+    }
+};
 
-// Whole vectors where both rows are aligned, and the rest one by one.
-template <bool SUM, class Real, int N>
-static inline __device__ void compute_tile(const fsdpc_cuda_run &run, const tile &part) {
-    long long split = part.misalignment ? part.begin : part.end - (part.end - part.begin) % N;
-    for (long long i = part.begin + threadIdx.x * N; i < split; i += FSDPC_CUDA_THREADS * N)
-        compute<SUM, Real, N>(run, part, i);
-    for (long long i = split + threadIdx.x; i < part.end; i += FSDPC_CUDA_THREADS)
-        compute<SUM, Real, 1>(run, part, i);
-}
-
-template <bool SUM>
-static inline __device__ void compute_block(const fsdpc_cuda_table &table, int index) {
+template <class From, class Reduce, class To>
+static inline __device__ void sum(const fsdpc_cuda_table &table) {
+    int index = run_of_block(table);
     const fsdpc_cuda_run &run = table.runs[index];
-    tile part = tile_of_block<FSDPC_CUDA_TILE>(table, index);
-    if (run.flags & FSDPC_CUDA_WIDE) // fewer at once, so that it takes no more registers
-        compute_tile<SUM, double, VECTOR / 2>(run, part);
+    From from = format_of<From>(run.from_type);
+    To to = format_of<To>(run.to_type);
+    Reduce reduce = format_of<Reduce>(run.reduce);
+    tile part = tile_of_block<FSDPC_CUDA_TILE>(table, index, size_of(to), size_of(from));
+    auto scale = (typename To::real)run.scale;
+    bool divide = run.flags & FSDPC_CUDA_DIVIDE, accumulate = run.flags & FSDPC_CUDA_ACCUMULATE;
+    if (run.from)
+        sweep_tile(summing<From, Reduce, To>{part, from, reduce, to, scale, divide, accumulate},
+                   to);
     else
-        compute_tile<SUM, float, VECTOR>(run, part);
+        sweep_tile(zeroing<To>{part, to, divide ? 0 / scale : 0 * scale, accumulate}, to);
 }
 
 // ---- AdamW, operation for operation as in cpu/adamw.c
@@ -278,75 +438,91 @@ static inline __device__ factors<Real> factors_of(const fsdpc_cuda_adamw &table,
             (Real)(lr / (1 - power(beta1, step)))};
 }
 
-template <class Real, int N>
-static inline __device__ void update(const fsdpc_cuda_adamw_run &run, const factors<Real> &f,
-                                     long long first) {
-    values<Real, N> grad = load<Real, N>(run.grad, run.type, first);
-    values<Real, N> param = load<Real, N>(run.param, run.type, first);
-    values<Real, N> mean = load<Real, N>(run.mean, run.type, first);
-    values<Real, N> square = load<Real, N>(run.square, run.type, first);
-    for (int i = 0; i < N; i++) {
-        mean.at[i] = mean.at[i] * f.keep_mean + grad.at[i] * f.to_mean;
-        square.at[i] = square.at[i] * f.keep_square + grad.at[i] * f.to_square * grad.at[i];
+template <class Format> struct updating {
+    const char *grads;
+    char *params, *means, *squares, *peaks;
+    factors<typename Format::real> f;
+
+    template <int N> struct inputs {
+        loaded<Format, N> grad, param, mean, square, peak;
+    };
+
+    template <int N> __device__ inputs<N> fetch(int i) const {
+        Format format;
+        return {load<N>(format, grads, i), load<N>(format, params, i), load<N>(format, means, i),
+                load<N>(format, squares, i),
+                peaks ? load<N>(format, peaks, i) : loaded<Format, N>{}};
     }
-    store(run.mean, run.type, first, mean);
-    store(run.square, run.type, first, square);
-    if (run.peak) {
-        values<Real, N> peak = load<Real, N>(run.peak, run.type, first);
-        for (int i = 0; i < N; i++)
-            if (!(square.at[i] > peak.at[i] || square.at[i] != square.at[i]))
-                square.at[i] = peak.at[i];
-        store(run.peak, run.type, first, square);
+
+    template <int N> __device__ void finish(int i, const inputs<N> &in) const {
+        Format format;
+        auto grad = decode(format, in.grad), mean = decode(format, in.mean);
+        auto square = decode(format, in.square);
+        for (int n = 0; n < N; n++) {
+            mean.at[n] = mean.at[n] * f.keep_mean + grad.at[n] * f.to_mean;
+            square.at[n] = square.at[n] * f.keep_square + grad.at[n] * f.to_square * grad.at[n];
+        }
+        store(format, means, i, mean);
+        store(format, squares, i, square);
+        if (peaks) {
+            auto peak = decode(format, in.peak);
+            for (int n = 0; n < N; n++)
+                if (!(square.at[n] > peak.at[n] || square.at[n] != square.at[n]))
+                    square.at[n] = peak.at[n];
+            store(format, peaks, i, square);
+        }
+        auto param = decode(format, in.param);
+        for (int n = 0; n < N; n++)
+            param.at[n] = param.at[n] * f.decay -
+                          mean.at[n] * f.step_size / (sqrt(square.at[n]) * f.root_scale + f.eps);
+        store(format, params, i, param);
     }
-    for (int i = 0; i < N; i++)
-        param.at[i] = param.at[i] * f.decay -
-                      mean.at[i] * f.step_size / (sqrt(square.at[i]) * f.root_scale + f.eps);
-    store(run.param, run.type, first, param);
-}
+};
 
 // Whole vectors where every array is aligned, and the rest one by one.
-template <class Real>
-static inline __device__ void update_tile(const fsdpc_cuda_adamw &table, int index) {
-    constexpr int N = 16 / sizeof(Real), SIZE = FSDPC_CUDA_ADAMW_TILE;
-    typedef unsigned long long address;
+template <class Format> static inline __device__ void adamw(const fsdpc_cuda_adamw &table) {
+    constexpr int WIDTH = sizeof(typename Format::stored), N = 16 / WIDTH;
+    constexpr int SIZE = FSDPC_CUDA_ADAMW_TILE;
+    if (value_of(table.skip) != 0)
+        return;
+    int index = run_of_block(table);
     const fsdpc_cuda_adamw_run &run = table.runs[index];
     long long begin = (long long)(blockIdx.x - (index ? table.runs[index - 1].end : 0)) * SIZE;
-    long long end = run.count - begin < SIZE ? run.count : begin + SIZE;
-    address any = (address)run.param | (address)run.grad | (address)run.mean | (address)run.square |
-                  (address)run.peak;
-    long long split = any % 16 ? begin : end - (end - begin) % N;
-    factors<Real> f = factors_of<Real>(table, *run.step);
-    for (long long i = begin + threadIdx.x * N; i < split; i += FSDPC_CUDA_THREADS * N)
-        update<Real, N>(run, f, i);
-    for (long long i = split + threadIdx.x; i < end; i += FSDPC_CUDA_THREADS)
-        update<Real, 1>(run, f, i);
+    int count = run.count - begin < SIZE ? (int)(run.count - begin) : SIZE;
+    long long offset = begin * WIDTH;
+    updating<Format> job = {run.grad + offset,
+                            run.param + offset,
+                            run.mean + offset,
+                            run.square + offset,
+                            run.peak ? run.peak + offset : nullptr,
+                            factors_of<typename Format::real>(table, *run.step)};
+    bool odd = misalignment(run.grad, run.param, run.mean, run.square, run.peak);
+    int split = odd ? 0 : count - count % N;
+    sweep<N, 1>(job, 0, split);
+    sweep<1, 2>(job, split, count);
 }
 
 // ---- The kernels
 
-extern "C" __global__ void fsdpc_pack_kernel(const GRID_CONSTANT fsdpc_cuda_table table) {
-    int index = run_of_block(table);
-    if (table.runs[index].to_type == FSDPC_CUDA_BYTE)
-        copy_bytes(tile_of_block<FSDPC_CUDA_BYTE_TILE>(table, index));
-    else
-        compute_block<false>(table, index);
-}
+#define PACK(From, To)                                                                             \
+    KERNEL fsdpc_pack_##From##_##To(const GRID_CONSTANT fsdpc_cuda_table table) {                  \
+        pack<From, To>(table);                                                                     \
+    }
+FSDPC_PACK_KERNELS(PACK)
 
-extern "C" __global__ void fsdpc_sum_kernel(const GRID_CONSTANT fsdpc_cuda_table table) {
-    compute_block<true>(table, run_of_block(table));
-}
+#define SUM(From, Reduce, To)                                                                      \
+    KERNEL fsdpc_sum_##From##_##Reduce##_##To(const GRID_CONSTANT fsdpc_cuda_table table) {        \
+        sum<From, Reduce, To>(table);                                                              \
+    }
+FSDPC_SUM_KERNELS(SUM)
 
-extern "C" __global__ void fsdpc_advance_kernel(const GRID_CONSTANT fsdpc_cuda_adamw table) {
+#define ADAMW(Format)                                                                              \
+    KERNEL fsdpc_adamw_##Format(const GRID_CONSTANT fsdpc_cuda_adamw table) {                      \
+        adamw<Format>(table);                                                                      \
+    }
+FSDPC_ADAMW_KERNELS(ADAMW)
+
+KERNEL fsdpc_advance(const GRID_CONSTANT fsdpc_cuda_adamw table) {
     if ((int)threadIdx.x < table.count && value_of(table.skip) == 0)
         *table.runs[threadIdx.x].step += 1;
-}
-
-extern "C" __global__ void fsdpc_adamw_kernel(const GRID_CONSTANT fsdpc_cuda_adamw table) {
-    if (value_of(table.skip) != 0)
-        return;
-    int index = run_of_block(table);
-    if (table.runs[index].type == FSDPC_CUDA_F64)
-        update_tile<double>(table, index);
-    else
-        update_tile<float>(table, index);
 }

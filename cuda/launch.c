@@ -6,7 +6,6 @@
 
 #include "cuda/embedded.h"
 #include "cuda/nvrtc.h"
-#include "cuda/table.h"
 
 #define MAX_BLOCKS INT32_MAX // in a grid's first dimension
 
@@ -17,20 +16,53 @@ _Static_assert(FSDPC_CUDA_F64 == (int)FSDPC_F64 && FSDPC_CUDA_F32 == (int)FSDPC_
                    FSDPC_CUDA_BF16 == (int)FSDPC_BF16 && FSDPC_CUDA_F16 == (int)FSDPC_F16,
                "the kernels number the real types as the core does");
 
+// ---- The kernels
+
+// A kernel, by the types that it takes.
+typedef struct variant {
+    const char *name;
+    unsigned char from, reduce, to;
+} variant;
+
+#define PACK(From, To)                                                                             \
+    {"fsdpc_pack_" #From "_" #To, .from = FSDPC_CUDA_##From, .to = FSDPC_CUDA_##To},
+#define SUM(From, Reduce, To)                                                                      \
+    {"fsdpc_sum_" #From "_" #Reduce "_" #To, FSDPC_CUDA_##From, FSDPC_CUDA_##Reduce,               \
+     FSDPC_CUDA_##To},
+#define ADAMW(Type) {"fsdpc_adamw_" #Type, .to = FSDPC_CUDA_##Type},
+
+static const variant PACKS[] = {FSDPC_PACK_KERNELS(PACK)};
+static const variant SUMS[] = {FSDPC_SUM_KERNELS(SUM)};
+static const variant ADAMWS[] = {FSDPC_ADAMW_KERNELS(ADAMW)};
+
+// Zeros need only the type of their result.
+static bool suits(const variant *kernel, const fsdpc_cuda_run *run) {
+    if (kernel->to == FSDPC_CUDA_ANY)
+        return true;
+    return kernel->to == run->to_type && !(run->flags & FSDPC_CUDA_WIDE) &&
+           (!run->from || (kernel->from == run->from_type && kernel->reduce == run->reduce));
+}
+
 // ---- Loading
+
+static fsdpc_status find(const fsdpc_driver *driver, fsdpc_cu_module module,
+                         const variant *variants, int count, fsdpc_cu_function *found,
+                         fsdpc_error *error) {
+    for (int k = 0; k < count; k++)
+        FSDPC_TRY(
+            FSDPC_CU(driver, error, cuModuleGetFunction, &found[k], module, variants[k].name));
+    return FSDPC_OK;
+}
 
 // The module is never unloaded, since its kernels may be queued when the device closes.
 static fsdpc_status load_image(const fsdpc_driver *driver, const void *image,
                                fsdpc_kernels *kernels, fsdpc_error *error) {
     fsdpc_cu_module module;
     FSDPC_TRY(FSDPC_CU(driver, error, cuModuleLoadData, &module, image));
-    const char *names[] = {FSDPC_PACK_KERNEL, FSDPC_SUM_KERNEL, FSDPC_ADVANCE_KERNEL,
-                           FSDPC_ADAMW_KERNEL};
-    fsdpc_cu_function *places[] = {&kernels->pack, &kernels->sum, &kernels->advance,
-                                   &kernels->adamw};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        FSDPC_TRY(FSDPC_CU(driver, error, cuModuleGetFunction, places[i], module, names[i]));
-    return FSDPC_OK;
+    FSDPC_TRY(find(driver, module, PACKS, FSDPC_PACKS, kernels->pack, error));
+    FSDPC_TRY(find(driver, module, SUMS, FSDPC_SUMS, kernels->sum, error));
+    FSDPC_TRY(find(driver, module, ADAMWS, FSDPC_ADAMWS, kernels->adamw, error));
+    return FSDPC_CU(driver, error, cuModuleGetFunction, &kernels->advance, module, "fsdpc_advance");
 }
 
 static fsdpc_status compile_and_load(const fsdpc_driver *driver, const char *library,
@@ -72,6 +104,7 @@ fsdpc_status fsdpc_kernels_load(const fsdpc_driver *driver, int driver_version, 
 
 // ---- Batches
 
+// The runs that wait for one kernel's next launch.
 typedef struct batch {
     const fsdpc_driver *driver;
     fsdpc_cu_function kernel;
@@ -79,6 +112,17 @@ typedef struct batch {
     int64_t tiles;
     fsdpc_cuda_table table;
 } batch;
+
+// The tables are large, and no kernel reads past `count`, so they are not cleared.
+static void start(batch *batches, const fsdpc_driver *driver, const fsdpc_cu_function *kernels,
+                  int count, fsdpc_cu_stream stream) {
+    for (int k = 0; k < count; k++) {
+        batches[k].driver = driver;
+        batches[k].kernel = kernels[k];
+        batches[k].stream = stream;
+        batches[k].tiles = batches[k].table.count = 0;
+    }
+}
 
 // The driver copies the table before it returns.
 static fsdpc_status flush(batch *b, fsdpc_error *error) {
@@ -121,13 +165,11 @@ static unsigned char real(fsdpc_dtype dtype) { return (unsigned char)fsdpc_dtype
 
 static fsdpc_cuda_run conversion(void *to, fsdpc_dtype to_dtype, const void *from,
                                  fsdpc_dtype from_dtype, int64_t count) {
-    bool wide = real(to_dtype) == FSDPC_CUDA_F64 || real(from_dtype) == FSDPC_CUDA_F64;
     return (fsdpc_cuda_run){.to = to,
                             .from = from,
                             .count = count * fsdpc_dtype_parts(to_dtype),
                             .to_type = real(to_dtype),
-                            .from_type = real(from_dtype),
-                            .flags = wide ? FSDPC_CUDA_WIDE : 0};
+                            .from_type = real(from_dtype)};
 }
 
 static fsdpc_cuda_run run_of_copy(const fsdpc_copy *copy) {
@@ -154,27 +196,54 @@ static fsdpc_cuda_run run_of_sum(const fsdpc_sum *sum) {
     double divisor = in_fp64 ? sum->divisor : (float)sum->divisor;
     bool multiply = has_exact_reciprocal(divisor);
     run.scale = multiply ? 1 / divisor : divisor;
-    run.flags |= (in_fp64 ? FSDPC_CUDA_WIDE : 0) | (multiply ? 0 : FSDPC_CUDA_DIVIDE) |
-                 (sum->accumulate ? FSDPC_CUDA_ACCUMULATE : 0);
+    run.flags = (in_fp64 ? FSDPC_CUDA_WIDE : 0) | (multiply ? 0 : FSDPC_CUDA_DIVIDE) |
+                (sum->accumulate ? FSDPC_CUDA_ACCUMULATE : 0);
     return run;
+}
+
+static int first_to_suit(const variant *variants, const fsdpc_cuda_run *run) {
+    int k = 0;
+    while (!suits(&variants[k], run))
+        k++;
+    return k;
 }
 
 fsdpc_status fsdpc_launch_copies(const fsdpc_driver *driver, const fsdpc_kernels *kernels,
                                  fsdpc_cu_stream stream, const fsdpc_copy *copies, int count,
                                  fsdpc_error *error) {
-    batch b = {.driver = driver, .kernel = kernels->pack, .stream = stream};
-    for (int i = 0; i < count; i++)
-        FSDPC_TRY(add(&b, run_of_copy(&copies[i]), copies[i].repeat, error));
-    return flush(&b, error);
+    batch batches[FSDPC_PACKS];
+    start(batches, driver, kernels->pack, FSDPC_PACKS, stream);
+    for (int i = 0; i < count; i++) {
+        fsdpc_cuda_run run = run_of_copy(&copies[i]);
+        FSDPC_TRY(add(&batches[first_to_suit(PACKS, &run)], run, copies[i].repeat, error));
+    }
+    for (int k = 0; k < FSDPC_PACKS; k++)
+        FSDPC_TRY(flush(&batches[k], error));
+    return FSDPC_OK;
+}
+
+// Zeros join a launch that happens anyway, if one suits them.
+static batch *batch_for_sum(batch *batches, const fsdpc_cuda_run *run) {
+    for (int k = 0; !run->from && k < FSDPC_SUMS; k++)
+        if (batches[k].tiles > 0 && suits(&SUMS[k], run))
+            return &batches[k];
+    return &batches[first_to_suit(SUMS, run)];
 }
 
 fsdpc_status fsdpc_launch_sums(const fsdpc_driver *driver, const fsdpc_kernels *kernels,
                                fsdpc_cu_stream stream, const fsdpc_sum *sums, int count,
                                fsdpc_error *error) {
-    batch b = {.driver = driver, .kernel = kernels->sum, .stream = stream};
-    for (int i = 0; i < count; i++)
-        FSDPC_TRY(add(&b, run_of_sum(&sums[i]), sums[i].repeat, error));
-    return flush(&b, error);
+    batch batches[FSDPC_SUMS];
+    start(batches, driver, kernels->sum, FSDPC_SUMS, stream);
+    for (int terms = 1; terms >= 0; terms--)
+        for (int i = 0; i < count; i++)
+            if (sums[i].term_count == terms) {
+                fsdpc_cuda_run run = run_of_sum(&sums[i]);
+                FSDPC_TRY(add(batch_for_sum(batches, &run), run, sums[i].repeat, error));
+            }
+    for (int k = 0; k < FSDPC_SUMS; k++)
+        FSDPC_TRY(flush(&batches[k], error));
+    return FSDPC_OK;
 }
 
 // ---- AdamW
@@ -184,6 +253,22 @@ static int64_t tiles_of(const fsdpc_adamw_run *run) {
 }
 
 // The steps advance in a launch of their own, since every block of a run reads its step.
+static fsdpc_status flush_adamw(const fsdpc_driver *driver, fsdpc_cu_function advance,
+                                fsdpc_cu_function adamw, fsdpc_cu_stream stream,
+                                fsdpc_cuda_adamw *table, fsdpc_error *error) {
+    if (table->count == 0)
+        return FSDPC_OK;
+    void *parameters[] = {table};
+    unsigned tiles = table->runs[table->count - 1].end;
+    FSDPC_TRY(FSDPC_CU(driver, error, cuLaunchKernel, advance, 1, 1, 1, FSDPC_CUDA_THREADS, 1, 1, 0,
+                       stream, parameters, NULL));
+    if (tiles > 0)
+        FSDPC_TRY(FSDPC_CU(driver, error, cuLaunchKernel, adamw, tiles, 1, 1, FSDPC_CUDA_THREADS, 1,
+                           1, 0, stream, parameters, NULL));
+    table->count = 0;
+    return FSDPC_OK;
+}
+
 fsdpc_status fsdpc_launch_adamw(const fsdpc_driver *driver, const fsdpc_kernels *kernels,
                                 fsdpc_cu_stream stream, const fsdpc_adamw *settings,
                                 const fsdpc_adamw_run *runs, int count, fsdpc_error *error) {
@@ -199,20 +284,20 @@ fsdpc_status fsdpc_launch_adamw(const fsdpc_driver *driver, const fsdpc_kernels 
                               .eps = settings->eps,
                               .weight_decay = settings->weight_decay,
                               .maximize = settings->maximize};
-    void *parameters[] = {&table};
-    for (const fsdpc_adamw_run *run = runs; run < runs + count;) {
-        unsigned tiles = 0;
-        for (table.count = 0; table.count < FSDPC_CUDA_ADAMW_RUNS && run < runs + count; run++) {
-            tiles += (unsigned)tiles_of(run);
+    for (int k = 0; k < FSDPC_ADAMWS; k++) {
+        fsdpc_cu_function advance = kernels->advance, adamw = kernels->adamw[k];
+        for (const fsdpc_adamw_run *run = runs; run < runs + count; run++) {
+            if (run->dtype != ADAMWS[k].to)
+                continue;
+            if (table.count == FSDPC_CUDA_ADAMW_RUNS)
+                FSDPC_TRY(flush_adamw(driver, advance, adamw, stream, &table, error));
+            unsigned end = table.count ? table.runs[table.count - 1].end : 0;
+            end += (unsigned)tiles_of(run);
             table.runs[table.count++] =
-                (fsdpc_cuda_adamw_run){run->param, run->grad,  run->mean, run->square,    run->peak,
-                                       run->step,  run->count, tiles,     (int)run->dtype};
+                (fsdpc_cuda_adamw_run){run->param, run->grad, run->mean,  run->square,
+                                       run->peak,  run->step, run->count, end};
         }
-        FSDPC_TRY(FSDPC_CU(driver, error, cuLaunchKernel, kernels->advance, 1, 1, 1,
-                           FSDPC_CUDA_THREADS, 1, 1, 0, stream, parameters, NULL));
-        if (tiles > 0)
-            FSDPC_TRY(FSDPC_CU(driver, error, cuLaunchKernel, kernels->adamw, tiles, 1, 1,
-                               FSDPC_CUDA_THREADS, 1, 1, 0, stream, parameters, NULL));
+        FSDPC_TRY(flush_adamw(driver, advance, adamw, stream, &table, error));
     }
     return FSDPC_OK;
 }

@@ -2,14 +2,29 @@
 // includes nothing, because NVRTC has no headers.
 #pragma once
 
-// Each takes one fsdpc_cuda_table, on a one-dimensional grid of one block per tile.
-#define FSDPC_PACK_KERNEL "fsdpc_pack_kernel"
-#define FSDPC_SUM_KERNEL "fsdpc_sum_kernel"
+// There is a kernel for each usual choice of types, such as fsdpc_pack_F32_BF16. One for ANY
+// takes the types from its table, and computes in fp64. Each has a grid of one block per tile.
 
-// Each takes one fsdpc_cuda_adamw. The first adds one to the steps, with one block; the second
-// follows it with one block per tile.
-#define FSDPC_ADVANCE_KERNEL "fsdpc_advance_kernel"
-#define FSDPC_ADAMW_KERNEL "fsdpc_adamw_kernel"
+// X(from, to). They take one fsdpc_cuda_table.
+#define FSDPC_PACK_KERNELS(X) X(BYTE, BYTE) X(F32, BF16) X(F32, F16) X(BF16, F32) X(ANY, ANY)
+
+// X(from, reduce, to). They take one fsdpc_cuda_table.
+#define FSDPC_SUM_KERNELS(X)                                                                       \
+    X(F32, F32, F32)                                                                               \
+    X(BF16, F32, F32)                                                                              \
+    X(BF16, BF16, BF16)                                                                            \
+    X(BF16, BF16, F32)                                                                             \
+    X(F32, BF16, BF16)                                                                             \
+    X(F32, F32, BF16)                                                                              \
+    X(F16, F32, F32)                                                                               \
+    X(F16, F16, F16)                                                                               \
+    X(F16, F16, F32)                                                                               \
+    X(F32, F32, F16)                                                                               \
+    X(ANY, ANY, ANY)
+
+// X(type), for every real type. They take one fsdpc_cuda_adamw, as does fsdpc_advance, which comes
+// first and adds one to the steps, with one block.
+#define FSDPC_ADAMW_KERNELS(X) X(F64) X(F32) X(BF16) X(F16)
 
 enum {
     FSDPC_CUDA_THREADS = 256,        // in a block
@@ -21,10 +36,17 @@ enum {
 };
 
 // The real types have their values in fsdpc_dtype.
-enum { FSDPC_CUDA_BYTE, FSDPC_CUDA_F64, FSDPC_CUDA_F32, FSDPC_CUDA_BF16, FSDPC_CUDA_F16 };
+enum {
+    FSDPC_CUDA_BYTE,
+    FSDPC_CUDA_F64,
+    FSDPC_CUDA_F32,
+    FSDPC_CUDA_BF16,
+    FSDPC_CUDA_F16,
+    FSDPC_CUDA_ANY, // only in a kernel's name
+};
 
 enum {
-    FSDPC_CUDA_WIDE = 1,       // compute in fp64
+    FSDPC_CUDA_WIDE = 1,       // the sum must run in fp64
     FSDPC_CUDA_ACCUMULATE = 2, // add to what `to` holds
     FSDPC_CUDA_DIVIDE = 4,     // divide by `scale`; without this, multiply by it
 };
@@ -32,7 +54,7 @@ enum {
 // Rows of `count` numbers, or bytes. Each row is cut into tiles, of which the last may be short.
 typedef struct fsdpc_cuda_run {
     char *to;
-    const char *from; // NULL in a sum without a term
+    const char *from; // in a sum, NULL without a term, and `to` itself for one in place
     long long count;  // above 0
     long long to_pitch, from_pitch;
     double scale; // only in a sum, as is `reduce`
@@ -59,7 +81,6 @@ typedef struct fsdpc_cuda_adamw_run {
     float *step;
     long long count; // may be 0
     unsigned end;    // how many tiles this run and those before it have
-    int type;
 } fsdpc_cuda_adamw_run;
 
 typedef struct fsdpc_cuda_adamw {

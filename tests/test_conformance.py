@@ -189,6 +189,37 @@ def test_sums_write_only_their_elements_at_any_size_and_alignment(device):
 
 
 @on_every_device
+def test_a_sum_of_nothing_is_zero_at_any_size_and_alignment(device):
+    for dtype, count, offset in itertools.product(REALS, COUNTS, [0, 1]):
+        for divisor, accumulate in itertools.product([8, 3], [False, True]):
+            earlier = any_bits((count,), dtype)
+            check_sum(device, [], earlier, FP32, divisor, accumulate, (offset, 0))
+
+
+@on_every_device
+def test_a_sum_may_replace_its_term(device):
+    for dtype, count, offset in itertools.product(REALS + COMPLEX, [1, 33, 4096, 8199], [0, 1]):
+        term = torch.cat([any_magnitude((count,), dtype), any_bits((count // 4,), dtype)])
+        reduces = COMPLEX if dtype.is_complex else [dtype, FP32, BF16]
+        for reduce, (divisor, accumulate) in itertools.product(reduces, [(8, 0), (3, 0), (3, 1)]):
+            place = Placed(term, offset)
+            device.sum(place.tensor, (place.tensor,), name(reduce), divisor, accumulate)
+            mean = reduced([as_real(term)], reduce.to_real(), dtype.to_real(), divisor)
+            want = added(as_real(term) if accumulate else None, mean)
+            what = f"{device.name}: {dtype} in {reduce} over {divisor}"
+            assert_within(as_real(place.read()), want, want, what)
+
+
+@on_every_device
+def test_sums_in_16_bits_cross_tiles_at_any_alignment(device):
+    for half, offsets in itertools.product([BF16, FP16], [(0, 0), (1, 0), (0, 3)]):
+        for source, master in itertools.product([half, FP32], repeat=2):
+            term, earlier = any_magnitude((8199,), source), any_magnitude((8199,), master)
+            for divisor, accumulate in (8, False), (3, True):
+                check_sum(device, [term], earlier, half, divisor, accumulate, offsets)
+
+
+@on_every_device
 def test_sums_follow_the_documented_formula(device):
     several = [[FP32, FP32], [BF16, FP32, FP16], [FP16, FP64, BF16, FP64]]
     cases = [
@@ -202,7 +233,7 @@ def test_sums_follow_the_documented_formula(device):
             torch.cat([any_magnitude((800,), dtype), any_bits((200,), dtype)]) for dtype in dtypes
         ]
         earlier = any_magnitude((1000,), master)
-        for divisor, accumulate in itertools.product([1, 3, 0.1], [False, True]):
+        for divisor, accumulate in itertools.product([1, 8, 3, 0.1], [False, True]):
             check_sum(device, terms, earlier, reduce, divisor, accumulate)
 
 

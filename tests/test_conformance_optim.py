@@ -91,6 +91,7 @@ def test_one_call_steps_more_parameters_than_a_launch_holds(device):
     dtypes = itertools.cycle(REALS)
     counts = [0] * 63 + [i % 5 * 9 for i in range(70)]
     check_step(device, [row_of(count, next(dtypes), False) for count in counts])
+    check_step(device, [row_of(count, FP32, False) for count in counts])
 
 
 @on_every_device

@@ -158,8 +158,8 @@ def test_nvrtc_compiles_the_embedded_kernels_and_explains_a_refusal():
         for architecture in (75, 90):
             cubin, warnings = _C.nvrtc_compile(sys.argv[1], architecture)
             assert cubin.startswith(b"\\x7fELF") and warnings == "", warnings
-            for kernel in b"pack", b"sum", b"advance", b"adamw":
-                assert b"\\0fsdpc_%s_kernel\\0" % kernel in cubin
+            for kernel in b"pack_F32_BF16", b"sum_BF16_F32_F32", b"advance", b"adamw_BF16":
+                assert b"\\0fsdpc_%s\\0" % kernel in cubin
         try:
             _C.nvrtc_compile(sys.argv[1], 11)
         except OSError as error:
@@ -181,7 +181,7 @@ def build(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_nvcc_compiles_the_kernels_for_every_architecture(build):
     fatbin, targets = build["compile_kernels"](str(nvidia("bin/nvcc")))
-    assert fatbin.startswith(FATBIN_MAGIC) and b"fsdpc_sum_kernel" in fatbin
+    assert fatbin.startswith(FATBIN_MAGIC) and b"fsdpc_sum_BF16_F32_F32" in fatbin
     assert {"sm_75", "sm_80", "sm_90", "compute_75"} <= set(targets)
 
 

@@ -1,10 +1,12 @@
-"""The choice of a variant of the CPU kernels. test_conformance.py checks what they compute."""
+"""The choice among the variants of the kernels. test_conformance.py checks what they compute."""
 
 import os
 
+import backends
 import pytest
 import torch
-from ranks import run_ranks
+from oracle import BF16, FP16, FP32
+from ranks import on_ranks, run_ranks
 
 import fsdpc
 from fsdpc import _C
@@ -48,3 +50,45 @@ def test_torchs_threads_do_the_work_and_change_no_bit():
     for (few, want), (many, got) in zip(alone, together, strict=True):
         assert many - few == 2
         assert all(map(torch.equal, got, want))
+
+
+# ---- On a GPU
+
+
+def variants_in_a_step(master, compute, reduce, unused=()):
+    """The kernel of each launch in a unit's second step."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, False, dtype=master) for _ in range(4)))
+    used = [layer for i, layer in enumerate(model) if i not in unused]
+    model.forward = lambda: sum(layer.weight.sum() for layer in used)
+    fsdpc.fully_shard(model, mp_policy=fsdpc.MixedPrecisionPolicy(compute, reduce))
+    optimizer = fsdpc.optim.AdamW(model.parameters())
+    for _ in range(2):
+        with backends.gpu.journal() as journal:
+            model().backward()
+            optimizer.step()
+    return [entry.what.removeprefix("fsdpc_") for entry in journal if entry.kind == "variant"]
+
+
+@pytest.mark.backends("double-nccl")
+@on_ranks(2)
+def test_the_usual_policies_run_only_kernels_made_for_their_types(rank, world):
+    for master, compute, reduce, expected in [
+        (FP32, None, None, {"pack_BYTE_BYTE", "sum_F32_F32_F32", "adamw_F32"}),
+        (FP32, BF16, FP32, {"pack_F32_BF16", "sum_BF16_F32_F32"}),
+        (FP32, BF16, BF16, {"sum_BF16_BF16_BF16", "sum_BF16_BF16_F32"}),
+        (FP32, None, BF16, {"sum_F32_BF16_BF16"}),
+        (FP32, FP16, FP32, {"pack_F32_F16", "sum_F16_F32_F32"}),
+        (FP32, FP16, FP16, {"sum_F16_F16_F16", "sum_F16_F16_F32"}),
+        (BF16, None, FP32, {"sum_F32_F32_BF16", "adamw_BF16"}),
+        (BF16, FP32, None, {"pack_BF16_F32"}),
+        (FP16, None, FP32, {"sum_F32_F32_F16", "adamw_F16"}),
+    ]:
+        variants = set(variants_in_a_step(master, compute, reduce))
+        assert expected <= variants and not any("ANY" in name for name in variants)
+
+
+@pytest.mark.backends("double-nccl")
+@on_ranks(2)
+def test_the_zeros_for_a_missing_gradient_take_no_launch_of_their_own(rank, world):
+    usual = variants_in_a_step(FP32, BF16, FP32)
+    assert variants_in_a_step(FP32, BF16, FP32, unused=[0, 2] if rank else []) == usual

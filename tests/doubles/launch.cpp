@@ -7,9 +7,17 @@
 #include <csetjmp>
 #include <cstring>
 
-extern "C" void fsdpc_pack_kernel(fsdpc_cuda_table), fsdpc_sum_kernel(fsdpc_cuda_table),
-    fsdpc_advance_kernel(fsdpc_cuda_adamw), fsdpc_adamw_kernel(fsdpc_cuda_adamw),
-    double_select_thread(unsigned block, unsigned thread);
+#define DECLARE_PACK(From, To) void fsdpc_pack_##From##_##To(fsdpc_cuda_table);
+#define DECLARE_SUM(From, Reduce, To) void fsdpc_sum_##From##_##Reduce##_##To(fsdpc_cuda_table);
+#define DECLARE_ADAMW(Type) void fsdpc_adamw_##Type(fsdpc_cuda_adamw);
+
+extern "C" {
+FSDPC_PACK_KERNELS(DECLARE_PACK)
+FSDPC_SUM_KERNELS(DECLARE_SUM)
+FSDPC_ADAMW_KERNELS(DECLARE_ADAMW)
+void fsdpc_advance(fsdpc_cuda_adamw);
+void double_select_thread(unsigned block, unsigned thread);
+}
 
 namespace machine {
 
@@ -136,7 +144,7 @@ bool rows_of_advance(const Table &any, std::vector<Row> &rows) {
     return true;
 }
 
-bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
+template <int TYPE> bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
     const fsdpc_cuda_adamw &table = any.adamw;
     if (table.count < 1 || table.count > FSDPC_CUDA_ADAMW_RUNS)
         return false;
@@ -144,14 +152,14 @@ bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
     for (int i = 0; i < table.count; first = table.runs[i++].end) {
         const fsdpc_cuda_adamw_run &run = table.runs[i];
         int64_t tiles = (run.count + FSDPC_CUDA_ADAMW_TILE - 1) / FSDPC_CUDA_ADAMW_TILE;
-        if (run.count < 0 || run.end - first != tiles || run.type < 1 || run.type > 4)
+        if (run.count < 0 || run.end - first != tiles)
             return false;
         if (run.count == 0)
             continue;
         Row &next = rows.emplace_back(run.end - first);
         for (char *array : {run.param, run.mean, run.square, run.peak})
-            next.add(array, run.count * SIZES[run.type], true, true);
-        next.add(run.grad, run.count * SIZES[run.type], true, false);
+            next.add(array, run.count * SIZES[TYPE], true, true);
+        next.add(run.grad, run.count * SIZES[TYPE], true, false);
         next.add(run.step, sizeof(float), true, false);
         for (const fsdpc_cuda_number &number : {table.lr, table.beta1, table.beta2, table.skip})
             next.add(number.at, sizeof(double), true, false);
@@ -159,16 +167,21 @@ bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
     return true;
 }
 
+#define ENTRY(function, role, member, read_rows)                                                   \
+    {#function, role, sizeof(Table::member), [](const Table &table) { function(table.member); },   \
+     read_rows},
+#define PACK(From, To) ENTRY(fsdpc_pack_##From##_##To, "pack", runs, rows_of_runs)
+#define SUM(From, Reduce, To) ENTRY(fsdpc_sum_##From##_##Reduce##_##To, "sum", runs, rows_of_runs)
+#define ADAMW(Type) ENTRY(fsdpc_adamw_##Type, "adamw", adamw, rows_of_adamw<FSDPC_CUDA_##Type>)
+
+// clang-format off
 const Kernel KERNELS[] = {
-    {FSDPC_PACK_KERNEL, "pack", sizeof(fsdpc_cuda_table),
-     [](const Table &table) { fsdpc_pack_kernel(table.runs); }, rows_of_runs},
-    {FSDPC_SUM_KERNEL, "sum", sizeof(fsdpc_cuda_table),
-     [](const Table &table) { fsdpc_sum_kernel(table.runs); }, rows_of_runs},
-    {FSDPC_ADVANCE_KERNEL, "advance", sizeof(fsdpc_cuda_adamw),
-     [](const Table &table) { fsdpc_advance_kernel(table.adamw); }, rows_of_advance},
-    {FSDPC_ADAMW_KERNEL, "adamw", sizeof(fsdpc_cuda_adamw),
-     [](const Table &table) { fsdpc_adamw_kernel(table.adamw); }, rows_of_adamw},
+    FSDPC_PACK_KERNELS(PACK)
+    FSDPC_SUM_KERNELS(SUM)
+    FSDPC_ADAMW_KERNELS(ADAMW)
+    ENTRY(fsdpc_advance, "advance", adamw, rows_of_advance)
 };
+// clang-format on
 
 // Blocks run in any order on a card, so none may touch what another writes.
 bool conflict(std::vector<Span> spans) {
@@ -217,6 +230,7 @@ bool launch(Lock &lock, const Kernel *kernel, unsigned blocks, unsigned threads,
     for (const Span &span : spans)
         traffic += (span.end - span.begin) * (span.read + span.write);
     note("traffic", now, traffic);
+    note("variant", {now.stream, now.clock, kernel->name});
     for (const Span &span : spans) {
         task->memory.push_back(access(span.begin, span.end - span.begin, span.write, now));
         if (!task->memory.back())

@@ -272,7 +272,7 @@ class Unit:
 
     def __init__(self, ranks, wholes, param=None, reduce=None):
         self.ranks, self.wholes = ranks, wholes
-        self.reduce = reduce or param
+        self.reduce = reduce
         policy = [dtype and name(dtype) for dtype in (param, reduce)]
         self.core = _C.Unit(ranks.core, "unit", *policy)
         specs = [

@@ -4,13 +4,16 @@
 #include "core/device.h"
 #include "cuda/driver.h"
 
-// What that program lends. `context` outlives the device.
+// What that program lends. Both contexts outlive the device.
 typedef struct fsdpc_cuda_lender {
     const void *context;
+    void *results_context;
     int32_t type, index; // the lender's name for the card, as a DLDevice
-    // Memory for use on the current stream.
+    // Memory for use on the current stream: the core's own, and that for sharded gradients.
     fsdpc_status (*allocate)(const struct fsdpc_cuda_lender *, int64_t bytes, fsdpc_memory *,
                              fsdpc_error *);
+    fsdpc_status (*allocate_results)(const struct fsdpc_cuda_lender *, int64_t bytes,
+                                     fsdpc_memory *, fsdpc_error *);
     fsdpc_status (*stream)(const struct fsdpc_cuda_lender *, void **stream, fsdpc_error *);
 } fsdpc_cuda_lender;
 

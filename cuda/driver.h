@@ -46,11 +46,9 @@ enum {
        void **parameters, void **extra))                                                           \
     X(fsdpc_cu_result, cuStreamCreateWithPriority,                                                 \
       (fsdpc_cu_stream *, unsigned flags, int priority))                                           \
-    X(fsdpc_cu_result, cuStreamDestroy_v2, (fsdpc_cu_stream))                                      \
     X(fsdpc_cu_result, cuStreamWaitEvent, (fsdpc_cu_stream, fsdpc_cu_event, unsigned flags))       \
     X(fsdpc_cu_result, cuStreamIsCapturing, (fsdpc_cu_stream, unsigned *status))                   \
     X(fsdpc_cu_result, cuEventCreate, (fsdpc_cu_event *, unsigned flags))                          \
-    X(fsdpc_cu_result, cuEventDestroy_v2, (fsdpc_cu_event))                                        \
     X(fsdpc_cu_result, cuEventRecord, (fsdpc_cu_event, fsdpc_cu_stream))                           \
     X(fsdpc_cu_result, cuEventQuery, (fsdpc_cu_event))                                             \
     X(fsdpc_cu_result, cuThreadExchangeStreamCaptureMode, (unsigned *mode))
@@ -76,9 +74,12 @@ fsdpc_status fsdpc_driver_check(const fsdpc_driver *, fsdpc_cu_result, const cha
 typedef struct fsdpc_card {
     fsdpc_driver driver;
     fsdpc_cu_context context;
-    fsdpc_cu_stream side; // for collectives; it too lasts as long as the process
+    struct fsdpc_event_pool *spare_events; // it too lasts as long as the process
     pid_t process;
 } fsdpc_card;
+
+// Fills in all but the driver, which is loaded. `architecture` becomes 90 for sm_90.
+fsdpc_status fsdpc_card_open(fsdpc_card *, int ordinal, int *architecture, fsdpc_error *);
 
 // CUDA does not survive a fork. The second makes that an error.
 bool fsdpc_card_is_inherited(const fsdpc_card *);
@@ -93,8 +94,11 @@ fsdpc_status fsdpc_card_leave(const fsdpc_card *, fsdpc_status status, fsdpc_err
 // compute.
 fsdpc_status fsdpc_card_new_side_stream(const fsdpc_card *, fsdpc_cu_stream *, fsdpc_error *);
 
-// A new event, which happens when the work queued so far on the stream is done.
-fsdpc_status fsdpc_card_mark(const fsdpc_card *, fsdpc_cu_stream, fsdpc_cu_event *, fsdpc_error *);
+// An event that happens when the work queued so far on the stream is done. `*event` is set only on
+// success. Give it back once all waits for it are queued: a later use does not disturb those.
+fsdpc_status fsdpc_card_mark(const fsdpc_card *, fsdpc_cu_stream, fsdpc_cu_event *event,
+                             fsdpc_error *);
+void fsdpc_card_recycle(const fsdpc_card *, fsdpc_cu_event);
 
 // Makes `then` wait for the work queued so far on `first`.
 fsdpc_status fsdpc_card_order(const fsdpc_card *, fsdpc_cu_stream first, fsdpc_cu_stream then,

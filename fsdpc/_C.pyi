@@ -71,6 +71,7 @@ def array_of(capsule: _Capsule, find_dtype: Callable[[str], Any], what: str, /) 
 
 def cuda_device(
     exchange: _Capsule,
+    empty: Callable[[int], _Tensor],
     dl_type: int,
     dl_index: int,
     ordinal: int,
@@ -80,6 +81,7 @@ def cuda_device(
 ) -> Device:
     """Card `ordinal`, with the memory and streams that `exchange` gives for that DLPack device.
 
+    `empty` gives a tensor of so many bytes there, for sharded gradients to be views of.
     Raises OSError if the driver, the card or the kernels do not load.
     """
 
@@ -164,10 +166,21 @@ class Group:
 
         Unless the size is negative, gathers can be prefetched, and from that size on use a thread.
         """
-    def connect_nccl(self, library: str, in_place: bool, /) -> None:
-        """Collective. Raises OSError on every rank if one cannot load NCCL."""
+    def connect_nccl(
+        self, library: str, in_place: bool, communicator: Callable[[], int] | None, /
+    ) -> None:
+        """Collective. Raises OSError on every rank if one cannot load NCCL.
+
+        `communicator` gives the address of one to borrow, at each launch. Without it, one is made.
+        """
+    def connect_fake(self, in_place: bool, /) -> None:
+        """As with NCCL, but the other ranks do not exist."""
     def connect_c10d(self, launch: _Launch, wait: _Wait, /) -> None: ...
     def all_reduce(self, tensor: _Tensor, /) -> None: ...
+    def drain(self, seconds: float, /) -> None:
+        """Wait for what NCCL has been given. Raises RuntimeError if that takes too long."""
+    def let_go(self, finalize: bool, /) -> None:
+        """Use the communicator no more. With `finalize`, which is collective, destroy our own."""
 
 @final
 class Latch:

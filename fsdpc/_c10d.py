@@ -43,6 +43,9 @@ class Peers:
             raise RuntimeError("the mesh's process group has been destroyed")
         return group
 
+    def is_of(self, group: dist.ProcessGroup) -> bool:
+        return self._group is not None and self._group() is group and os.getpid() == self._pid
+
     def timeout(self) -> float:
         return groups.timeout_of(self.group, self.device).total_seconds()
 

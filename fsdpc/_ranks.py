@@ -6,7 +6,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from fsdpc import _C
+from fsdpc import _C, _nccl
 from fsdpc._c10d import Fabric, Peers
 from fsdpc._compat import devices
 from fsdpc._gathered import Spares
@@ -82,16 +82,25 @@ class Ranks:
                 raise RuntimeError(f"FSDPC_TRANSPORT=shm cannot be used: {error}") from None
         if not core.is_nearby:
             peers.open_lanes()
-        library = None if peers.is_pretended else devices.nccl_library(self.device)
-        if asked != "c10d" and library is not None:
-            try:
-                core.connect_nccl(library, self._settings["FSDPC_GATHER"] == "direct")
-                return
-            except OSError as error:  # on every rank
-                if asked:
-                    raise RuntimeError(f"FSDPC_TRANSPORT=nccl cannot be used: {error}") from None
-        fabric = Fabric(peers)
-        core.connect_c10d(fabric.launch, fabric.wait)
+        if asked == "c10d" or not self._connect_on_streams(insist=bool(asked)):
+            fabric = Fabric(peers)
+            core.connect_c10d(fabric.launch, fabric.wait)
+
+    def _connect_on_streams(self, insist: bool) -> bool:
+        """Collective. Returns whether the ranks could, by NCCL or by pretending to."""
+        library, peers = devices.nccl_library(self.device), self.peers
+        direct = self._settings["FSDPC_GATHER"] != "packed"
+        if library is not None and peers.is_fake:
+            self.core.connect_fake(direct)
+            return True
+        if library is None or peers.is_pretended:
+            return False
+        try:
+            return _nccl.connect(self.core, peers, library, direct, insist)
+        except OSError as error:  # on every rank
+            if insist:
+                raise RuntimeError(f"FSDPC_TRANSPORT=nccl cannot be used: {error}") from None
+            return False
 
     def _meet_nearby(self) -> None:
         """Raises OSError, on every rank, unless all share memory."""

@@ -12,7 +12,7 @@ _CASES = [
     (torch.float32, torch.bfloat16, 37),
     (torch.float64, torch.float16, 4099),
     (torch.bfloat16, torch.float64, 3),
-    (torch.float32, torch.float32, 64),
+    (torch.float16, torch.float32, 64),
 ]
 _IN_PLACE = (torch.float32, torch.float32, 1 << 16)
 _STEPS = ("gather", "gradient reduction", "all-reduce")
@@ -54,10 +54,12 @@ def check_transport(group: _C.Group, peers: Peers) -> None:
 
     # The first rank gives 3 times the values and the last 1 time, so half the sum is twice them.
     weight = 3 * (rank == 0) + (rank == world - 1)
-    unit.start_reduction(tuple((weight * whole).to(torch.bfloat16) for whole in wholes))
-    totals = tuple(mine.to(master) for (master, *_), _, mine in cases)
+    gradients = tuple((weight * whole).to(torch.bfloat16) for whole in wholes)
+    unit.start_reduction(gradients)
+    totals = tuple(torch.from_dlpack(x) for _, x in unit.finish_reduction((None,) * len(wholes)))
+    unit.start_reduction(gradients, totals)
     unit.finish_reduction(totals)
-    reduced = [torch.equal(t, (3 * mine).to(t.dtype)) for t, mine in zip(totals, own, strict=True)]
+    reduced = [torch.equal(t, (4 * mine).to(t.dtype)) for t, mine in zip(totals, own, strict=True)]
 
     ones = torch.ones(1, dtype=torch.float32, device=device)
     group.all_reduce(ones)

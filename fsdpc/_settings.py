@@ -6,7 +6,7 @@ from fsdpc import _C
 
 _CHOICES = {
     "FSDPC_TRANSPORT": ("shm", "nccl", "c10d"),
-    "FSDPC_GATHER": ("packed", "direct"),
+    "FSDPC_GATHER": ("direct", "packed"),
     "FSDPC_SHM_OVERLAP": ("on", "off"),
 }
 

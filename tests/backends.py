@@ -24,7 +24,7 @@ class Backend:
     name: str
     device: str  # cpu, double or cuda
     transport: str
-    gather: str = "packed"
+    gather: str = "direct"
     apart: bool = False  # each rank behaves as if it had a host to itself
 
     @property
@@ -53,7 +53,7 @@ class Backend:
             os.environ["FSDPC_TRANSPORT"] = self.transport
         if self.transport == "shm":  # whatever this machine's number of cores
             os.environ.setdefault("FSDPC_SHM_OVERLAP", "on" if self.gather == "direct" else "off")
-        if self.transport == "nccl":
+        if self.transport == "nccl" and self.gather != "direct":  # which is the default
             os.environ["FSDPC_GATHER"] = self.gather
         if self.apart:
             place_on_hosts(1)
@@ -61,8 +61,9 @@ class Backend:
             from doubles.build import library
             from doubles.gpu import Gpu
 
-            timing = "late" if self.gather == "packed" else "shuffled"
+            timing = "shuffled" if self.transport == "nccl" and self.gather == "packed" else "late"
             gpu = Gpu(library(), folder, timing=timing, seed=rank)
+            gpu.backends.lends = self.gather == "direct"  # so the other makes its own communicator
         elif self.device == "cuda":
             import torch
 
@@ -95,17 +96,17 @@ def place_on_hosts(ranks_per_host):
 BACKENDS = {
     backend.name: backend
     for backend in [
-        Backend("shm", "cpu", "shm"),
-        Backend("shm-overlap", "cpu", "shm", "direct"),
-        Backend("c10d", "cpu", "c10d"),
-        Backend("hosts", "cpu", "c10d", apart=True),
+        Backend("shm", "cpu", "shm", "packed"),
+        Backend("shm-overlap", "cpu", "shm"),
+        Backend("c10d", "cpu", "c10d", "packed"),
+        Backend("hosts", "cpu", "c10d", "packed", apart=True),
         Backend("double-nccl", "double", "nccl"),
-        Backend("double-direct", "double", "nccl", "direct"),
-        Backend("double-c10d", "double", "c10d"),
+        Backend("double-packed", "double", "nccl", "packed"),
+        Backend("double-c10d", "double", "c10d", "packed"),
         Backend("double-hosts", "double", "nccl", apart=True),
         Backend("cuda", "cuda", "nccl"),
-        Backend("cuda-direct", "cuda", "nccl", "direct"),
-        Backend("cuda-c10d", "cuda", "c10d"),
+        Backend("cuda-packed", "cuda", "nccl", "packed"),
+        Backend("cuda-c10d", "cuda", "c10d", "packed"),
         Backend("cuda-hosts", "cuda", "nccl", apart=True),
     ]
 }

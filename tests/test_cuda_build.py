@@ -143,11 +143,11 @@ def test_a_library_that_is_missing_or_another_is_named(version):
 def test_a_device_needs_a_driver_and_an_exchange_table():
     table = torch.Tensor.__dlpack_c_exchange_api__
     with pytest.raises(OSError, match="cannot load NVIDIA's driver: /missing/libcuda"):
-        _C.cuda_device(table, 2, 0, 0, "/missing/libcuda.so", ())
+        _C.cuda_device(table, torch.empty, 2, 0, 0, "/missing/libcuda.so", ())
     with pytest.raises(ValueError, match="PyCapsule"):
-        _C.cuda_device(None, 2, 0, 0, "/missing/libcuda.so", ())
+        _C.cuda_device(None, torch.empty, 2, 0, 0, "/missing/libcuda.so", ())
     with pytest.raises(TypeError, match="must be str"):
-        _C.cuda_device(table, 2, 0, 0, "/missing/libcuda.so", (None,))
+        _C.cuda_device(table, torch.empty, 2, 0, 0, "/missing/libcuda.so", (None,))
 
 
 # ---- Compilers

@@ -1,12 +1,12 @@
 """The doubles catch what they are there to catch. test_streams.py shows that for races."""
 
-import ctypes
 from ctypes import byref, c_size_t, c_void_p
 
 import backends
 import pytest
 import torch
 import torch.distributed as dist
+from doubles.groups import make_communicator
 from ranks import on_ranks
 from torch import nn
 
@@ -15,23 +15,15 @@ pytestmark = pytest.mark.backends("double-nccl")
 FLOAT32, BFLOAT16, SUM = 7, 9, 0
 
 
-class UniqueId(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_char * 128),)
-
-
 class Nccl:
     """A communicator that the test drives itself. Its collectives work in place."""
 
     def __init__(self, rank, world):
         self.api = api = backends.gpu.library
-        self.comm, self.side, context = c_void_p(), c_void_p(), c_void_p()
-        api.cuInit(0)
+        self.comm = make_communicator(api, dist.group.WORLD)
+        self.side, context = c_void_p(), c_void_p()
         api.cuDevicePrimaryCtxRetain(byref(context), 0)
         api.cuCtxPushCurrent_v2(context)
-        ids = [UniqueId()]
-        api.ncclGetUniqueId(byref(ids[0]))
-        dist.broadcast_object_list(ids)
-        assert api.ncclCommInitRank(byref(self.comm), world, ids[0], rank) == 0
         api.cuStreamCreateWithPriority(byref(self.side), 1, -1)
         api.cuCtxPopCurrent_v2(None)
 

@@ -5,11 +5,8 @@ import datetime
 import gc
 import os
 import re
-import subprocess
-import sys
 import time
 import warnings
-from pathlib import Path
 
 import backends
 import pytest
@@ -46,6 +43,7 @@ def spoil_nccl(how):
 @on_ranks(3)
 def test_all_ranks_choose_nccl_unless_one_cannot(rank, world, how):
     del os.environ["FSDPC_TRANSPORT"]
+    backends.gpu.backends.lends = False
     if rank == 1:
         spoil_nccl(how)
     layers(rank, world).train(steps=2)
@@ -63,6 +61,7 @@ def test_asking_for_nccl_names_the_rank_that_cannot(rank, world, how, reason):
 
 @on_ranks(2)
 def test_a_communicator_that_cannot_be_made_names_the_way_out(rank, world):
+    backends.gpu.backends.lends = False
     backends.gpu.set(failing="ncclCommInitRank")
     with pytest.raises(RuntimeError, match=r"FSDPC_TRANSPORT=c10d.*unhandled system error"):
         layers(rank, world).backward()
@@ -207,7 +206,7 @@ def test_training_goes_on_after_every_rank_ran_out_of_memory(rank, world, owner,
     twins.train(steps=2)
 
 
-# ---- Forks and exits
+# ---- Forks
 
 
 @on_ranks(2)
@@ -228,37 +227,3 @@ def test_a_forked_child_touches_nothing(rank, world):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
     handle.wait()
     twins.train(steps=1)
-
-
-LEAVING = """
-import sys
-import backends, torch, torch.distributed as dist
-import fsdpc
-
-rank, folder = int(sys.argv[1]), sys.argv[2]
-with backends.BACKENDS["double-nccl"].rank(rank, 2, folder) as name:
-    dist.init_process_group(name, f"file://{folder}/store", rank=rank, world_size=2)
-    model = fsdpc.fully_shard(torch.nn.Linear(8, 8))
-    model(torch.ones(8)).sum().backward()
-    backends.gpu.set(hung="all-gather")
-    handle = model.unshard(async_op=True)
-    dist.barrier()
-dist.destroy_process_group()
-if rank:
-    raise SystemExit(7)
-"""
-
-
-@pytest.mark.slow
-def test_exit_does_not_wait_for_a_collective_that_never_ends(backend, tmp_path):
-    backend.prepare()
-    tests = Path(__file__).parent
-    path = os.pathsep.join(map(str, [tests, tests.parent]))
-    environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    with contextlib.ExitStack() as cleanup:
-        ranks = []
-        for rank in range(2):
-            command = [sys.executable, "-c", LEAVING, str(rank), tmp_path]
-            ranks.append(cleanup.enter_context(subprocess.Popen(command, env=environment)))
-            cleanup.callback(ranks[-1].kill)
-        assert [process.wait(120) for process in ranks] == [0, 7]

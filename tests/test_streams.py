@@ -1,8 +1,7 @@
 """The schedule on a GPU, as the doubles see it: waits, overlap, memory and launches."""
 
 import collections
-import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import backends
 import pytest
@@ -11,11 +10,14 @@ from oracle import BF16, FP32, FP32_ROUNDING, Descent, Twins, assert_same, batch
 from ranks import on_ranks, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
 
 from fsdpc import MixedPrecisionPolicy, fully_shard
+from fsdpc._c10d import Fabric
 
-both_gathers = pytest.mark.backends("double-nccl", "double-direct")
+both_gathers = pytest.mark.backends("double-nccl", "double-packed")
 
+SIDE = 1  # the stream of the shards' collectives
 BLOCKS = 4
 WIDTH = 512  # the least at which two ranks gather a weight straight into place
 WEIGHT_BYTES = WIDTH * WIDTH * BF16.itemsize
@@ -90,7 +92,8 @@ def unshard_across_streams(twins):
 def use_every_wait(rank, world, ignored_wait=""):
     gpu = backends.gpu
     gpu.set(ignored_wait=ignored_wait)
-    with gpu.journal() as journal:
+    with gpu.journal() as journal, gpu.watching_operators():
+        Twins(lambda: nn.Linear(WIDTH, WIDTH, bias=False), rank, world).shard("").model.unshard()
         twins = tower(rank, world)
         twins.train(steps=2)
         unshard_across_streams(twins)
@@ -98,10 +101,12 @@ def use_every_wait(rank, world, ignored_wait=""):
 
 
 WAITS = [
-    "all-gather after compute",
+    "pack after compute",
     "reduce-scatter after compute",
     "all-reduce after compute",
     "compute after all-gather",
+    "compute after pack",  # which unpacks what an all-gather has staged
+    "compute after sum",  # which delivers what a reduce-scatter has summed
     "compute after reduce-scatter",
     "compute after all-reduce",
     "compute after compute",  # the stream that allocated a buffer, after another that used it
@@ -142,7 +147,7 @@ def test_steps_may_run_on_the_users_own_streams(rank, world):
         with gpu.stream(stream), gpu.journal() as journal:
             twins.train(steps=1)
             gpu.wait_stream(None, stream)
-        assert len({entry.stream for entry in select(journal, "kernel")}) == 1
+        assert len({entry.stream for entry in select(journal, "kernel")} - {SIDE}) == 1
         previous = stream
 
 
@@ -217,7 +222,7 @@ def test_collectives_overlap_compute(rank, world):
         ["reduce-scatter"],
     ]
     streams = {kind: {e.stream for e in select(journal, kind)} for kind in ("kernel", "collective")}
-    assert streams == {"kernel": {0}, "collective": {1}}
+    assert streams == {"kernel": {0, SIDE}, "collective": {SIDE}}
 
 
 @both_gathers
@@ -238,7 +243,7 @@ def test_the_host_never_waits_for_the_device(rank, world):
 
 @both_gathers
 @on_ranks(2)
-def test_each_job_of_a_unit_is_one_collective_launch_and_two_kernels(rank, world, backend):
+def test_each_job_of_a_unit_is_one_collective_launch_and_two_kernels_at_most(rank, world, backend):
     journal = steady_step(rank, world)
     gathers, reductions = 2 * BLOCKS + 1, BLOCKS + 1  # the root stays gathered
     launches = [*select(journal, "collective"), *select(journal, "kernel")]
@@ -246,7 +251,7 @@ def test_each_job_of_a_unit_is_one_collective_launch_and_two_kernels(rank, world
         "all-gather": gathers,
         "pack": 2 * gathers,
         "reduce-scatter": reductions,
-        "sum": 2 * reductions,
+        "sum": reductions,
     }
     in_place = [e for e in select(journal, "gather into") if e.what.startswith("torch")]
     assert bool(in_place) == (backend.gather == "direct")
@@ -270,17 +275,18 @@ def test_no_more_buffers_are_alive_than_in_fsdp2s_schedule(rank, world, backend)
     journal = steady_step(rank, world)
     large = [entry for entry in journal if entry.size > WEIGHT_BYTES]  # a weight and its bias
     staged = {entry.what for entry in select(large, "gather into")}
+    results = {entry.what for entry in select(large, "reduce from")}
     copies = {
         entry.what
         for entry in select(large, "allocate")
         if entry.what.startswith("torch") and entry.size < 1.01 * WEIGHT_BYTES
-    }
+    } - results
     assert len(copies) == 2 * BLOCKS
     gathered = count_alive(journal, staged | copies)
     turn = journal.index(select(journal, "mark")[BLOCKS - 1])
     assert max(gathered[:turn]) <= (3 if backend.gather == "packed" else 2)
     assert max(gathered[turn:]) <= 2
-    inputs = count_alive(journal, {entry.what for entry in select(large, "reduce from")})
+    inputs = count_alive(journal, {what for what in results if what.startswith("engine")})
     assert max(inputs) == 1
     assert count_alive(journal, {entry.what for entry in select(large, "allocate")})[-1] == 0
 
@@ -294,24 +300,20 @@ def test_models_share_one_communicator(rank, world):
 
 
 @pytest.mark.backends("double-nccl")
-@pytest.mark.parametrize(
-    ("implicit_order", "version", "streams"), [("", 22809, 1), ("1", 22809, 2), ("1", 22500, 1)]
-)
 @on_ranks(4)
-def test_communicators_overlap_only_if_nccl_orders_them(
-    rank, world, implicit_order, version, streams
-):
-    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = implicit_order
-    backends.gpu.set(nccl_version=version)
+def test_the_replicas_all_reduce_holds_up_no_gather(rank, world):
     backends.place_on_hosts(2)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
-    twins = Twins(lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), rank, world)
-    twins.shard("1", "2", "3", "", mesh=mesh)
+    twins = Twins(lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))), rank, world)
+    twins.shard(*"12345", "", mesh=mesh)
     with backends.gpu.journal() as journal:
         for index in range(3):
             batch_loss(twins.model, rank, index).backward()
             twins.oracle.backward(batch_loss, index)
-    assert len({entry.stream for entry in select(journal, "collective")}) == streams
+    launches = select(journal, "collective")[-17:]  # those of the last backward
+    sums = [entry for entry in launches if entry.what == "all-reduce"]
+    gathers = [entry for entry in launches[launches.index(sums[0]) :] if entry.what == "all-gather"]
+    assert gathers and not any(sums[0].precedes(gather) for gather in gathers)
     for name, p in twins.oracle.model.named_parameters():
         # The sum over the replicas comes second, so its order is not the oracle's.
         assert_same(twins.shards[name].grad.full_tensor(), p.grad, name, tolerance=FP32_ROUNDING)
@@ -343,16 +345,76 @@ def test_every_ranks_copy_of_a_scalar_gets_the_same_gradient(rank, world):
     assert all(round(3 * value) in (0, 1) for value in mine.tolist())
 
 
+@pytest.mark.backends("double-nccl")
+@on_ranks(1)
+def test_backward_runs_on_a_second_thread_as_on_a_card(rank, world):
+    threads, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: threads.append(threading.current_thread()))
+    for _ in range(2):
+        x.exp().backward()
+    assert threads[0] is threads[1] is not threading.current_thread()
+
+
+@pytest.mark.backends("double-nccl", "double-c10d")
+@on_ranks(1, 2)
+def test_record_stream_protects_a_gradient(rank, world):
+    gpu, twins = backends.gpu, tower(rank, world)
+    twins.backward()
+    reader = gpu.new_stream()
+    gpu.wait_stream(reader, None)
+    for gradient in (p.grad.to_local() for p in twins.shards.values()):
+        with gpu.stream(reader):
+            gpu.library.double_use(gradient.data_ptr(), gradient.nbytes, False, b"a logger")
+        gpu.record_stream(gradient, reader)
+    del gradient
+    with gpu.journal() as journal:
+        twins.model.zero_grad()  # the doubles would call that an early free
+    assert len(select(journal, "free")) == BLOCKS + 1
+
+
+@pytest.mark.backends("double-c10d")
+@on_ranks(3)
+def test_a_process_group_is_given_no_uninitialised_numbers_to_sum(rank, world):
+    """Torch's NCCL backend traps on a NaN in them under TORCH_NCCL_NAN_CHECK=1."""
+    seen = []
+
+    def checked(launch):
+        def check(self, collectives):
+            for position, (pattern, data, received) in enumerate(collectives):
+                parts = torch.from_dlpack(data)
+                if parts.is_floating_point():
+                    seen.append(bool(parts.isnan().any()))
+                collectives[position] = pattern, parts, received
+            return launch(self, collectives)
+
+        return check
+
+    Fabric.launch = checked(Fabric.launch)
+    model = nn.Linear(7, 4)
+    model.scale = nn.Parameter(torch.ones((), dtype=BF16))
+    model.rare = nn.Parameter(torch.ones(2, 5))
+    fully_shard(model, shard_placement_fn=lambda p: Shard(p.ndim - 1) if p.ndim else None)
+    model(torch.ones(7)).sum().backward()
+    assert seen and not any(seen)
+
+
 @both_gathers
 @on_ranks(2)
-def test_backward_may_run_on_a_thread_without_a_context(rank, world):
+def test_a_gradient_that_appears_during_its_reduction_is_added_to(rank, world):
     twins = tower(rank, world)
-    with ThreadPoolExecutor(1) as autograd:  # as torch has one for each GPU
-        for index in range(2):
-            autograd.submit(batch_loss(twins.model, rank, index).backward).result()
-            twins.oracle.backward(batch_loss, index)
-            twins.check_gradients()
-            twins.step()
+    late = twins.model[3].weight
+
+    def assign(*_):  # the later block's reduction has started, and is still open
+        late.grad = torch.ones_like(late)
+
+    def hook_output(module, args, output):
+        output.grad_fn.register_hook(assign)
+
+    twins.model[2].register_forward_hook(hook_output, prepend=True)
+    batch_loss(twins.model, rank, 0).backward()
+    twins.oracle.model[3].weight.grad = torch.ones(WIDTH, WIDTH)
+    twins.oracle.backward(batch_loss, 0)
+    twins.check_gradients()
 
 
 @pytest.mark.backends("double-nccl")

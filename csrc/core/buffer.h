@@ -13,6 +13,8 @@ typedef struct fsdpc_buffer {
 // The caller owns the new buffer's one reference.
 fsdpc_status fsdpc_buffer_create(const fsdpc_device *, int64_t bytes, fsdpc_buffer **,
                                  fsdpc_error *);
+fsdpc_status fsdpc_buffer_create_for_results(const fsdpc_device *, int64_t bytes, fsdpc_buffer **,
+                                             fsdpc_error *);
 
 // Both are safe on any thread. Releasing NULL does nothing.
 fsdpc_buffer *fsdpc_buffer_retain(fsdpc_buffer *);

@@ -9,6 +9,10 @@
 // Every allocation, and every parameter inside one, starts at a multiple of this.
 #define FSDPC_ALIGNMENT 64
 
+// In a gathered copy on a device with streams, each parameter starts at a multiple of this, since
+// matrix products want whole cache lines.
+#define FSDPC_GPU_ALIGNMENT 256
+
 // A job that writes more than this should stream: the rest of the cache is other cores'.
 #define FSDPC_CACHED_BYTES ((int64_t)8 << 20)
 
@@ -89,9 +93,14 @@ typedef struct fsdpc_adamw_run {
     fsdpc_dtype dtype; // a real one
 } fsdpc_adamw_run;
 
+// The streams on which a device communicates beside compute. The replicas have their own, so that
+// their all-reduce, which usually crosses hosts, does not hold up the next gather.
+typedef enum fsdpc_side { FSDPC_SHARDS_SIDE, FSDPC_REPLICAS_SIDE, FSDPC_SIDES } fsdpc_side;
+
 // Kernels take a table of runs, so that one launch can serve a unit. Within a run, `to` overlaps no
 // input. Every NaN that a kernel computes is the positive quiet one, so results compare bitwise.
-// A device with streams queues its work on the calling thread's current one, and does not wait.
+// A device with streams queues its work on the calling thread's current one, and does not wait. On
+// such a device a sum may be in place: its term is then `to` itself, with the same dtype.
 typedef struct fsdpc_device fsdpc_device;
 struct fsdpc_device {
     // The instruction set of the kernels.
@@ -102,6 +111,9 @@ struct fsdpc_device {
     int max_terms;
     // Uninitialised memory.
     fsdpc_status (*allocate)(const fsdpc_device *, int64_t bytes, fsdpc_memory *, fsdpc_error *);
+    // The same for sharded gradients, which the host hands to its user. NULL if they need no other.
+    fsdpc_status (*allocate_results)(const fsdpc_device *, int64_t bytes, fsdpc_memory *,
+                                     fsdpc_error *);
     // Converts each run into its place.
     fsdpc_status (*pack)(const fsdpc_device *, const fsdpc_copy *, int count, fsdpc_error *);
     // Sums, scales and accumulates each run in one pass.
@@ -113,10 +125,17 @@ struct fsdpc_device {
     // NULL on a device with streams, whose host would have to wait for it.
     void (*squares)(const fsdpc_device *, const fsdpc_term *terms, const int64_t *counts,
                     double *totals, int count);
-    // The current stream. NULL on a device without streams, as is `follow`.
+    // The current stream. NULL on a device without streams, as are the next four.
     fsdpc_status (*stream)(const fsdpc_device *, void **stream, fsdpc_error *);
     // Makes `stream` wait for the work queued so far on the current one, if that is another.
     fsdpc_status (*follow)(const fsdpc_device *, void *stream, fsdpc_error *);
+    // Makes a side stream wait likewise, and gives a device whose current stream is always that
+    // one. It must not be asked for memory, and lasts as long as this one.
+    fsdpc_status (*branch)(const fsdpc_device *, fsdpc_side, const fsdpc_device **, fsdpc_error *);
+    // An event that follows the work queued so far on the current stream.
+    fsdpc_status (*mark)(const fsdpc_device *, void **event, fsdpc_error *);
+    // Makes the current stream wait for such an event, and frees that, also if it fails.
+    fsdpc_status (*await)(const fsdpc_device *, void *event, fsdpc_error *);
     // Frees the device. NULL if it needs no freeing.
     void (*close)(const fsdpc_device *);
 };

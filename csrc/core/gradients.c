@@ -159,23 +159,41 @@ static int64_t result_room(const fsdpc_reduction *job, int index) {
                           FSDPC_ALIGNMENT);
 }
 
-fsdpc_status fsdpc_gradients_place(fsdpc_gradients *self, const fsdpc_reduction *job,
-                                   const fsdpc_device *device, const fsdpc_term *earlier,
-                                   fsdpc_buffer **fresh, fsdpc_error *error) {
+fsdpc_status fsdpc_place_results(const fsdpc_reduction *job, const fsdpc_device *device,
+                                 fsdpc_buffer **fresh, fsdpc_error *error) {
+    const fsdpc_term *earlier = job->earlier;
     int64_t bytes = 0;
-    for (int i = 0; i < self->count; i++) {
-        fsdpc_gradient *entry = &self->entries[i];
+    for (int i = 0; i < job->plan->count; i++) {
+        fsdpc_gradient *entry = &job->gradients[i];
         entry->accumulate = earlier && earlier[i].dtype;
         entry->shard = entry->accumulate ? (void *)earlier[i].data : NULL;
         if (entry->reduced && !entry->accumulate)
             bytes += result_room(job, i);
     }
-    FSDPC_TRY(fsdpc_buffer_create(device, bytes, fresh, error));
+    FSDPC_TRY(fsdpc_buffer_create_for_results(device, bytes, fresh, error));
     int64_t offset = 0;
-    for (int i = 0; i < self->count; i++)
-        if (self->entries[i].reduced && !self->entries[i].accumulate) {
-            self->entries[i].shard = fsdpc_buffer_at(*fresh, offset);
+    for (int i = 0; i < job->plan->count; i++)
+        if (job->gradients[i].reduced && !job->gradients[i].accumulate) {
+            job->gradients[i].shard = fsdpc_buffer_at(*fresh, offset);
             offset += result_room(job, i);
         }
+    return FSDPC_OK;
+}
+
+// It is rare, so a launch for each will do.
+fsdpc_status fsdpc_join_results(const fsdpc_reduction *job, const fsdpc_device *device,
+                                fsdpc_error *error) {
+    for (int i = 0; job->earlier && i < job->plan->count; i++) {
+        fsdpc_gradient *entry = &job->gradients[i];
+        if (!entry->reduced || entry->accumulate || !job->earlier[i].dtype)
+            continue;
+        fsdpc_term result = {entry->shard, fsdpc_result_dtype(job, i)};
+        entry->shard = (void *)job->earlier[i].data;
+        entry->accumulate = true;
+        fsdpc_sum sum = fsdpc_result_sum(job, i, &result, 1);
+        sum.reduce = result.dtype;
+        sum.divisor = 1;
+        FSDPC_TRY(device->sum(device, &sum, 1, error));
+    }
     return FSDPC_OK;
 }

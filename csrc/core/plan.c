@@ -10,6 +10,13 @@
 // Far beyond any memory, and small enough that no offset derived from a plan overflows.
 #define MAX_NUMEL ((int64_t)1 << 56)
 
+// Below this many bytes per rank, a collective of its own costs a parameter more than its copy.
+#define DIRECT_BYTES ((int64_t)256 << 10)
+
+// A prefetch that unpacks at once holds its staging buffer beside its gathered copy. It may do so
+// while that buffer is this small, or a quarter of the copy at most.
+#define SMALL_STAGE_BYTES ((int64_t)16 << 20)
+
 static fsdpc_status choose_dtypes(fsdpc_param *param, fsdpc_policy policy, fsdpc_error *error) {
     const fsdpc_spec *spec = &param->spec;
     fsdpc_dtype asked = spec->compute ? spec->compute : policy.param;
@@ -59,6 +66,28 @@ static fsdpc_status choose_rows(fsdpc_param *param, int world, fsdpc_error *erro
     return FSDPC_OK;
 }
 
+// Returns the bytes that it takes in the gathered copy. The last ranks' chunks may be short, so on
+// a GPU a direct parameter is followed by room for the rows that they lack, if those are few.
+static int64_t choose_room(fsdpc_param *param, const fsdpc_plan *plan) {
+    int64_t rows = param->chunk * plan->world, lacking = rows - param->rows;
+    bool pads = plan->on_gpu && !param->spec.tight && lacking <= param->rows / 8;
+    param->direct = param->outer == 1 && !fsdpc_param_is_replicated(param) &&
+                    (lacking == 0 || pads) && fsdpc_chunk_bytes(param) >= DIRECT_BYTES &&
+                    fsdpc_chunk_bytes(param) % 16 == 0;
+    int64_t numel = param->direct ? rows * param->inner : fsdpc_param_numel(param);
+    return fsdpc_round_up(numel * fsdpc_dtype_size(param->compute),
+                          plan->on_gpu ? FSDPC_GPU_ALIGNMENT : FSDPC_ALIGNMENT);
+}
+
+static bool is_mostly_staged(const fsdpc_plan *plan) {
+    int64_t staged = 0;
+    for (int i = 0; i < plan->count; i++)
+        if (!plan->params[i].direct)
+            staged +=
+                fsdpc_param_numel(&plan->params[i]) * fsdpc_dtype_size(plan->params[i].compute);
+    return staged > SMALL_STAGE_BYTES && staged > plan->gathered_bytes / 4;
+}
+
 static fsdpc_status add_param(fsdpc_plan *plan, const fsdpc_spec *spec, fsdpc_error *error) {
     fsdpc_param *param = &plan->params[plan->count];
     param->spec = *spec;
@@ -71,15 +100,14 @@ static fsdpc_status add_param(fsdpc_plan *plan, const fsdpc_spec *spec, fsdpc_er
     param->shard_offset = plan->shard_bytes;
     param->gathered_offset = plan->gathered_bytes;
     plan->shard_bytes += fsdpc_shard_room(param, plan->rank);
-    plan->gathered_bytes += fsdpc_round_up(
-        fsdpc_param_numel(param) * fsdpc_dtype_size(param->compute), FSDPC_ALIGNMENT);
+    plan->gathered_bytes += choose_room(param, plan);
     if (plan->shard_bytes > MAX_NUMEL || plan->gathered_bytes > MAX_NUMEL)
         return fsdpc_fail(error, FSDPC_BAD_ARGUMENT, "it makes the unit too large to address");
     return FSDPC_OK;
 }
 
 fsdpc_status fsdpc_plan_create(const fsdpc_spec *specs, int count, fsdpc_policy policy, int rank,
-                               int world, fsdpc_plan **created, fsdpc_error *error) {
+                               int world, bool on_gpu, fsdpc_plan **created, fsdpc_error *error) {
     if (policy.reduce && !fsdpc_dtype_is_real(policy.reduce))
         return fsdpc_fail(error, FSDPC_UNSUPPORTED, "cannot reduce in %s",
                           fsdpc_dtype_name(policy.reduce));
@@ -89,6 +117,7 @@ fsdpc_status fsdpc_plan_create(const fsdpc_spec *specs, int count, fsdpc_policy 
     plan->policy = policy;
     plan->rank = rank;
     plan->world = world;
+    plan->on_gpu = on_gpu;
     plan->replicated = count > 0;
     for (int i = 0; i < count; i++) {
         plan->replicated &= specs[i].dim == FSDPC_REPLICATED;
@@ -98,6 +127,7 @@ fsdpc_status fsdpc_plan_create(const fsdpc_spec *specs, int count, fsdpc_policy 
             return fsdpc_at(error, status, "parameter %s", specs[i].name);
         }
     }
+    plan->mostly_staged = on_gpu && is_mostly_staged(plan);
     *created = plan;
     return FSDPC_OK;
 }

@@ -22,6 +22,7 @@ typedef struct fsdpc_spec {
     fsdpc_dtype compute; // if set, takes the place of the policy's
     bool trainable;
     fsdpc_dtype grad; // if set, what its sharded gradient has in place of the master dtype
+    bool tight;       // no padding may follow it in the gathered copy
 } fsdpc_spec;
 
 // A parameter is outer x rows x inner elements. As in torch.chunk, each rank holds `chunk` rows
@@ -32,6 +33,7 @@ typedef struct fsdpc_param {
     fsdpc_dtype compute, reduce, grad;
     int64_t outer, rows, inner, chunk;
     int64_t shard_offset, gathered_offset; // bytes into the two flat buffers
+    bool direct; // it is worth an all-gather of its own, and has room there for whole chunks
 } fsdpc_param;
 
 typedef struct fsdpc_plan {
@@ -39,13 +41,15 @@ typedef struct fsdpc_plan {
     int rank, world;
     int64_t shard_bytes, gathered_bytes;
     bool replicated; // every spec asks for that, so a reduction is an all-reduce
+    bool on_gpu;
+    bool mostly_staged; // on a GPU: so little is direct that the gathered copy should come late
     int count;
     fsdpc_param params[];
 } fsdpc_plan;
 
 // Copies the specs, with their names. The plan never changes afterwards.
 fsdpc_status fsdpc_plan_create(const fsdpc_spec *, int count, fsdpc_policy, int rank, int world,
-                               fsdpc_plan **, fsdpc_error *);
+                               bool on_gpu, fsdpc_plan **, fsdpc_error *);
 void fsdpc_plan_destroy(fsdpc_plan *);
 
 static inline bool fsdpc_param_is_replicated(const fsdpc_param *param) {
@@ -54,6 +58,11 @@ static inline bool fsdpc_param_is_replicated(const fsdpc_param *param) {
 
 static inline int64_t fsdpc_param_numel(const fsdpc_param *param) {
     return param->outer * param->rows * param->inner;
+}
+
+// What a rank contributes to a gather, if its chunk is whole and one run.
+static inline int64_t fsdpc_chunk_bytes(const fsdpc_param *param) {
+    return param->chunk * param->inner * fsdpc_dtype_size(param->compute);
 }
 
 int64_t fsdpc_shard_numel(const fsdpc_param *, int rank);

@@ -2,8 +2,8 @@
 // buffer, so that it can fuse casts and sums with the exchange.
 #pragma once
 
+#include "core/buffer.h"
 #include "core/counters.h"
-#include "core/device.h"
 #include "core/plan.h"
 
 // The ways by which the host can all-gather bytes. Messages keep their order within a lane.
@@ -24,6 +24,10 @@ typedef struct fsdpc_host {
                              fsdpc_error *);
     // Called now and then during a long wait: gives its limit in seconds, or fails to interrupt it.
     fsdpc_status (*poll)(void *context, double *timeout, fsdpc_error *);
+    // For a transport that launches without waiting, the host sets these ahead of its calls: that
+    // limit, and the communicator that it lends, if any.
+    double timeout;
+    void *communicator;
 } fsdpc_host;
 
 // Casts every rank's shards to their compute dtypes, into `gathered` as the plan lays it out.
@@ -49,18 +53,30 @@ typedef struct fsdpc_gradient {
 // Applies fsdpc_sum over the ranks to each parameter that has a gradient on some rank.
 typedef struct fsdpc_reduction {
     const fsdpc_plan *plan;
-    const fsdpc_gradient *gradients;
+    fsdpc_gradient *gradients;
     const uint8_t *dtypes; // [rank][parameter]: each rank's fsdpc_gradient.dtype
     double divisor;
     const char *label;
     void *flight;
-    bool unfinished;           // more will be done to the results, so they stay in the reduce dtype
-    const fsdpc_term *earlier; // in a start: the sharded gradients that it may add to, or NULL
+    bool unfinished; // more will be done to the results, so they stay in the reduce dtype
+    // The rest is for placing the results, and each may be NULL.
+    const fsdpc_term *earlier; // the sharded gradients so far
+    // Holds every expected gradient, those of one dtype side by side, and may be overwritten.
+    fsdpc_buffer *carried;
+    fsdpc_buffer *results; // set by a start that delivers early; it lasts until the finish
 } fsdpc_reduction;
 
 static inline fsdpc_dtype fsdpc_result_dtype(const fsdpc_reduction *job, int index) {
     const fsdpc_param *param = &job->plan->params[index];
     return job->unfinished ? param->reduce : param->grad;
+}
+
+// The power of two by which each of so many fp16 terms is divided, to keep their sum in range.
+static inline double fsdpc_headroom(int terms) {
+    double scale = 1;
+    while (scale < terms)
+        scale *= 2;
+    return scale;
 }
 
 // Widening is exact and can happen inside the sum, so a gradient may travel as it arrived.
@@ -102,9 +118,7 @@ struct fsdpc_transport {
     const char *name;
     // Whether it reads other ranks' entries in fsdpc_reduction.dtypes.
     bool reads_dtypes;
-    // Whether the gaps between a reduction's terms are zeros, for a collective that looks at them.
-    bool clears_padding;
-    // Whether start_gather needs `gathered` already.
+    // Whether start_gather needs `gathered` already, unless the plan is mostly staged.
     bool gathers_in_place;
     // Whether start_reduction also places the results, and queues the writing of them.
     bool delivers_early;
@@ -125,3 +139,8 @@ struct fsdpc_transport {
     // Frees the transport. It does not wait for the other ranks.
     void (*close)(fsdpc_transport *);
 };
+
+static inline bool fsdpc_gathers_in_place(const fsdpc_transport *transport,
+                                          const fsdpc_plan *plan) {
+    return transport->gathers_in_place && !plan->mostly_staged;
+}

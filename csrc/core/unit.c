@@ -129,7 +129,7 @@ fsdpc_status fsdpc_unit_finish_gather(fsdpc_unit *unit, void *gathered, fsdpc_er
         fsdpc_unit *gatherer = unit->gather.plan || !unit->neighbours ? unit : unit->neighbours;
         fsdpc_transport *transport = fsdpc_unit_transport(gatherer);
         fsdpc_gather job = gatherer->gather;
-        if (!job.plan || (transport->gathers_in_place && job.gathered != gathered))
+        if (!job.plan || (job.gathered && job.gathered != gathered))
             return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s has no open gather into this memory",
                               unit->subject.name);
         gatherer->gather.plan = NULL;
@@ -198,12 +198,10 @@ bool fsdpc_unit_owes_reduction(const fsdpc_unit *unit) {
 static double stage_divisor(const fsdpc_unit *unit) {
     if (!unit->replicas)
         return unit->divisor / unit->predivided;
-    double headroom = 1;
     for (int i = 0; i < unit->plan->count; i++)
-        while (fsdpc_dtypes[unit->plan->params[i].reduce].part == FSDPC_F16 &&
-               headroom < unit->plan->world)
-            headroom *= 2;
-    return headroom;
+        if (fsdpc_dtypes[unit->plan->params[i].reduce].part == FSDPC_F16)
+            return fsdpc_headroom(unit->plan->world);
+    return 1;
 }
 
 static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier,
@@ -229,6 +227,7 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier
     }
     if (transport->start_reduction) {
         job.earlier = job.unfinished ? NULL : earlier;
+        job.carried = gradients->unsynced ? NULL : unit->inherited;
         FSDPC_TRY(transport->start_reduction(transport, &job, error));
         fsdpc_gradients_drop_unsynced(gradients);
     }
@@ -281,12 +280,19 @@ static fsdpc_status collect(fsdpc_unit *unit, const fsdpc_term *earlier, fsdpc_b
     *fresh = NULL;
     if (!job.plan)
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s has no open reduction", unit->subject.name);
-    fsdpc_status status = fsdpc_gradients_place(unit->gradients, &job, unit->group->device,
-                                                job.unfinished ? NULL : earlier, fresh, error);
+    const fsdpc_device *device = unit->group->device;
+    fsdpc_status status = FSDPC_OK;
+    job.earlier = job.unfinished ? NULL : earlier;
+    if (job.results)
+        *fresh = fsdpc_buffer_retain(job.results);
+    else
+        status = fsdpc_place_results(&job, device, fresh, error);
     if (status == FSDPC_OK) {
         unit->reduction.plan = NULL;
         status = transport->finish_reduction(transport, &job, error);
     }
+    if (status == FSDPC_OK && job.results)
+        status = fsdpc_join_results(&job, device, error);
     if (status == FSDPC_OK)
         fsdpc_gradients_drop_unsynced(unit->gradients);
     return fsdpc_at(error, status, "%s", job.label);
@@ -310,7 +316,9 @@ fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, const fsdpc_term *ear
     fsdpc_status status = finish_stage(unit, NULL, &unit->carried, error);
     if (status == FSDPC_OK) {
         fsdpc_gradients_inherit(replicas->gradients, unit->gradients, unit->plan);
+        replicas->inherited = fsdpc_unit_transport(unit)->delivers_early ? unit->carried : NULL;
         status = start_stage(replicas, unit->settings.all_reduce, earlier, error);
+        replicas->inherited = NULL;
     }
     if (!replicas->reduction.plan || fsdpc_unit_transport(replicas)->start_reduction)
         drop(&unit->carried);

@@ -45,6 +45,8 @@ struct fsdpc_unit {
     fsdpc_unit *replicas, *neighbours;
     bool helpers_planned;  // they catch up with a new plan when they are next used
     fsdpc_buffer *carried; // the first stage's results, until the replicas have read them
+    fsdpc_buffer
+        *inherited; // in the replicas, while they start: `carried`, if they may overwrite it
 
     // The two jobs that may be open. Each has a plan while it is.
     fsdpc_gather gather;

@@ -150,8 +150,8 @@ fsdpc_status fsdpc_unit_plan(fsdpc_unit *unit, const fsdpc_spec *specs, int coun
     FSDPC_TRY(fsdpc_unit_release(unit, error));
     const fsdpc_host *host = &unit->group->host;
     fsdpc_plan *plan = NULL;
-    fsdpc_status status =
-        fsdpc_plan_create(specs, count, unit->policy, host->rank, host->world, &plan, error);
+    fsdpc_status status = fsdpc_plan_create(specs, count, unit->policy, host->rank, host->world,
+                                            unit->group->device->stream != NULL, &plan, error);
     if (status == FSDPC_OK && !keeps_unsynced(unit->plan, plan))
         status = renew_gradients(unit, plan, error);
     if (status != FSDPC_OK) {
@@ -190,7 +190,8 @@ fsdpc_status fsdpc_unit_plan_helpers(fsdpc_unit *unit, fsdpc_error *error) {
     fsdpc_spec bytes = {.name = "the gathered copy",
                         .ndim = 1,
                         .shape = {unit->plan->gathered_bytes},
-                        .master = FSDPC_U8};
+                        .master = FSDPC_U8,
+                        .tight = true};
     if (unit->neighbours)
         FSDPC_TRY(fsdpc_unit_plan(unit->neighbours, &bytes, 1, error));
     if (unit->replicas)

@@ -24,12 +24,12 @@ int fsdpc_py_dtype(PyObject *name, void *dtype);
 // Zeroed memory for PyMem_Free.
 void *fsdpc_py_array(Py_ssize_t count, size_t size);
 
-// Runs a call into the core without the GIL.
-#define FSDPC_PY_UNLOCKED(statement)                                                               \
+// Runs a call into the core, on `device`, without the GIL.
+#define FSDPC_PY_UNLOCKED(device, statement)                                                       \
     do {                                                                                           \
-        PyThreadState *thread_ = PyEval_SaveThread();                                              \
+        PyThreadState *thread_ = fsdpc_py_unlock(device);                                          \
         statement;                                                                                 \
-        PyEval_RestoreThread(thread_);                                                             \
+        fsdpc_py_relock(thread_);                                                                  \
     } while (0)
 
 // Python calls every method through one pointer type.
@@ -70,7 +70,18 @@ static inline void fsdpc_py_warm_all(PyObject *list_or_tuple) {
 // A DLPack capsule of part of a buffer. It holds a reference to the buffer.
 PyObject *fsdpc_py_export(fsdpc_buffer *, const fsdpc_device *, const fsdpc_view *);
 
-// Consumes such a capsule, and gives a tensor of the library that `tensor_type` is from. Given
+// Cuts sharded gradients out of a buffer: as views, if that is a tensor, and else as capsules. All
+// zeros but for the first two is a new one. The caller clears `typed` afterwards.
+typedef struct fsdpc_py_cutter {
+    fsdpc_buffer *buffer;
+    const fsdpc_device *device;
+    PyObject *typed; // the tensor, viewed as `dtype`
+    fsdpc_dtype dtype;
+} fsdpc_py_cutter;
+
+PyObject *fsdpc_py_cut(fsdpc_py_cutter *, const fsdpc_view *);
+
+// Consumes a capsule of ours, and gives a tensor of the library that `tensor_type` is from. Given
 // a tensor, it gives that.
 PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type);
 
@@ -79,21 +90,38 @@ PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type);
 // The transport over a process group, by way of two Python functions that _C.pyi describes.
 fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *, PyObject *launch, PyObject *wait);
 
-// ---- cuda.c, device.c, group.c, latch.c, order.c, roster.c, unit.c
+// ---- cuda.c
 
 extern PyMethodDef fsdpc_py_cuda_functions[];
+
+// Let go of the GIL and take it back. In between, a CUDA device knows its current stream.
+PyThreadState *fsdpc_py_unlock(const fsdpc_device *);
+void fsdpc_py_relock(PyThreadState *);
+
+// The flat tensor of bytes that a buffer is, borrowed; or NULL, without an exception, if it is
+// none.
+PyObject *fsdpc_py_tensor_of(const fsdpc_buffer *);
+
+// ---- device.c, group.c, latch.c, order.c, roster.c, unit.c
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;
     const fsdpc_device *device;
+    PyObject *lent; // what the device calls, or NULL
 } fsdpc_py_device;
 
 typedef struct fsdpc_py_group {
     PyObject ob_base;
     fsdpc_group group;
     PyObject *device, *exchange, *timeout;
-    bool busy; // a thread is in the core, without the GIL
+    fsdpc_fabric *nccl;     // that of the transport, if it is NCCL's
+    PyObject *communicator; // gives the one that it borrows, or is NULL
+    bool busy;              // a thread is in the core, without the GIL
 } fsdpc_py_group;
+
+// Ahead of a call that may launch: fetches the communicator that the group borrows and, if asked,
+// its timeout. That one takes longer, and seldom changes.
+bool fsdpc_py_brief(fsdpc_py_group *, bool with_timeout);
 
 // Sets `busy`, unless another call has. The caller clears it.
 bool fsdpc_py_claim(bool *busy);
@@ -105,7 +133,7 @@ bool fsdpc_py_claim(bool *busy);
         fsdpc_error error;                                                                         \
         fsdpc_status status_;                                                                      \
         if (((ok) = fsdpc_py_claim(&(py_group)->busy))) {                                          \
-            FSDPC_PY_UNLOCKED(status_ = (call));                                                   \
+            FSDPC_PY_UNLOCKED((py_group)->group.device, status_ = (call));                         \
             (py_group)->busy = false;                                                              \
             (ok) = fsdpc_py_ok(status_, &error);                                                   \
         }                                                                                          \

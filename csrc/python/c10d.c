@@ -20,8 +20,9 @@ static PyObject *export_parts(const c10d *self, const fsdpc_collective *collecti
     return fsdpc_py_export(collective->owner, self->device, &view);
 }
 
-static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_collective *collectives, int count,
-                           const char *label, void **work, fsdpc_error *error) {
+static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_device *on,
+                           const fsdpc_collective *collectives, int count, const char *label,
+                           void **work, fsdpc_error *error) {
     c10d *self = (c10d *)table;
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *list = PyList_New(count);

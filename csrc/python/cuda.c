@@ -63,9 +63,59 @@ static fsdpc_status allocate(const fsdpc_cuda_lender *lender, int64_t bytes, fsd
     return FSDPC_OK;
 }
 
-// This one reports by a Python exception, so it needs the GIL.
+// ---- Sharded gradients
+//
+// They are views of a tensor that Python has made, and not DLPack imports, because torch's
+// record_stream ignores memory that it does not know to be its allocator's.
+
+static void drop_tensor(void *tensor) {
+    if (!Py_IsInitialized())
+        return;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    Py_DECREF((PyObject *)tensor);
+    PyGILState_Release(gil);
+}
+
+static fsdpc_status allocate_tensor(const fsdpc_cuda_lender *lender, int64_t bytes,
+                                    fsdpc_memory *memory, fsdpc_error *error) {
+    const fsdpc_dl_exchange *table = lender->context;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    // Any dtype can then view it.
+    long long size = fsdpc_round_up(bytes, FSDPC_ALIGNMENT);
+    PyObject *tensor = PyObject_CallFunction(lender->results_context, "L", size);
+    fsdpc_dl_tensor found;
+    fsdpc_status status = FSDPC_OK;
+    if (tensor && table->dltensor_from_py_object_no_sync(tensor, &found) == 0) {
+        *memory = (fsdpc_memory){(char *)found.data + found.byte_offset, drop_tensor, tensor};
+    } else {
+        status = fsdpc_py_failure(error) == FSDPC_HOST ? FSDPC_HOST : classify(error);
+        Py_XDECREF(tensor);
+    }
+    PyGILState_Release(gil);
+    return status;
+}
+
+PyObject *fsdpc_py_tensor_of(const fsdpc_buffer *buffer) {
+    return buffer->memory.release == drop_tensor ? buffer->memory.owner : NULL;
+}
+
+// ---- The current stream
+//
+// Torch needs the GIL to tell it. Another thread may hold that for milliseconds, so a call into the
+// core asks once, before it lets go.
+
+static _Thread_local struct {
+    bool is_set;
+    int32_t index;
+    void *stream;
+} known;
+
 static fsdpc_status current_stream(const fsdpc_cuda_lender *lender, void **stream,
                                    fsdpc_error *error) {
+    if (known.is_set && known.index == lender->index) {
+        *stream = known.stream;
+        return FSDPC_OK;
+    }
     const fsdpc_dl_exchange *table = lender->context;
     PyGILState_STATE gil = PyGILState_Ensure();
     bool failed = table->current_work_stream(lender->type, lender->index, stream) != 0;
@@ -74,6 +124,24 @@ static fsdpc_status current_stream(const fsdpc_cuda_lender *lender, void **strea
     return status;
 }
 
+PyThreadState *fsdpc_py_unlock(const fsdpc_device *device) {
+    if (device->stream) {
+        fsdpc_error error;
+        known.is_set = false;
+        known.is_set = device->stream(device, &known.stream, &error) == FSDPC_OK;
+        known.index = device->index;
+        PyErr_Clear(); // if the stream is needed, the core asks again and reports why
+    }
+    return PyEval_SaveThread();
+}
+
+void fsdpc_py_relock(PyThreadState *thread) {
+    PyEval_RestoreThread(thread);
+    known.is_set = false;
+}
+
+// ---- The module's functions
+
 // An "O&" converter. The table lives as long as the process.
 static int exchange_table(PyObject *capsule, void *out) {
     const fsdpc_dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -81,7 +149,8 @@ static int exchange_table(PyObject *capsule, void *out) {
         return 0;
     while (table && table->header.version.major != FSDPC_DLPACK_MAJOR)
         table = table->header.prev_api;
-    if (!table || !table->managed_tensor_allocator || !table->current_work_stream) {
+    if (!table || !table->managed_tensor_allocator || !table->current_work_stream ||
+        !table->dltensor_from_py_object_no_sync) {
         PyErr_SetString(PyExc_OSError, "torch's DLPack table has no allocator that fsdpc can use");
         return 0;
     }
@@ -89,25 +158,27 @@ static int exchange_table(PyObject *capsule, void *out) {
     return 1;
 }
 
-// ---- The module's functions
-
-static PyObject *wrap(const fsdpc_device *device) {
+static PyObject *wrap(const fsdpc_device *device, PyObject *empty) {
     fsdpc_py_device *object = PyObject_New(fsdpc_py_device, &fsdpc_py_device_type);
-    if (object)
+    if (object) {
         object->device = device;
-    else
+        object->lent = Py_NewRef(empty);
+    } else {
         device->close(device);
+    }
     return (PyObject *)object;
 }
 
 static PyObject *cuda_device(PyObject *module, PyObject *args) {
-    fsdpc_cuda_lender lender = {.allocate = allocate, .stream = current_stream};
+    fsdpc_cuda_lender lender = {
+        .allocate = allocate, .allocate_results = allocate_tensor, .stream = current_stream};
     int ordinal;
     const char *driver;
-    PyObject *names;
-    if (!PyArg_ParseTuple(args, "O&iiisO!", exchange_table, &lender.context, &lender.type,
+    PyObject *names, *empty;
+    if (!PyArg_ParseTuple(args, "O&OiiisO!", exchange_table, &lender.context, &empty, &lender.type,
                           &lender.index, &ordinal, &driver, &PyTuple_Type, &names))
         return NULL;
+    lender.results_context = empty;
     const char **compilers = fsdpc_py_array(PyTuple_GET_SIZE(names) + 1, sizeof *compilers);
     bool ok = compilers != NULL;
     for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(names); i++)
@@ -115,13 +186,13 @@ static PyObject *cuda_device(PyObject *module, PyObject *args) {
     const fsdpc_device *device = NULL;
     if (ok) {
         fsdpc_error error;
-        fsdpc_status status;
-        FSDPC_PY_UNLOCKED(
-            status = fsdpc_cuda_open(&lender, ordinal, driver, compilers, &device, &error));
+        PyThreadState *thread = PyEval_SaveThread();
+        fsdpc_status status = fsdpc_cuda_open(&lender, ordinal, driver, compilers, &device, &error);
+        PyEval_RestoreThread(thread);
         ok = fsdpc_py_ok(status, &error);
     }
     PyMem_Free(compilers);
-    return ok ? wrap(device) : NULL;
+    return ok ? wrap(device, empty) : NULL;
 }
 
 static PyObject *cuda_architectures(PyObject *module, PyObject *unused) {
@@ -169,8 +240,9 @@ static PyObject *nvrtc_compile(PyObject *module, PyObject *args) {
         return NULL;
     fsdpc_cubin cubin;
     fsdpc_error error;
-    fsdpc_status status;
-    FSDPC_PY_UNLOCKED(status = fsdpc_nvrtc_compile(library, architecture, &cubin, &error));
+    PyThreadState *thread = PyEval_SaveThread();
+    fsdpc_status status = fsdpc_nvrtc_compile(library, architecture, &cubin, &error);
+    PyEval_RestoreThread(thread);
     if (!fsdpc_py_ok(status, &error))
         return NULL;
     PyObject *result = Py_BuildValue("y#s", cubin.image, (Py_ssize_t)cubin.bytes, cubin.log);

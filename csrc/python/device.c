@@ -34,6 +34,7 @@ static void destroy(PyObject *self) {
     const fsdpc_device *device = ((fsdpc_py_device *)self)->device;
     if (device && device->close)
         device->close(device);
+    Py_XDECREF(((fsdpc_py_device *)self)->lent);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -61,7 +62,7 @@ static PyObject *convert(fsdpc_py_device *self, PyObject *args) {
     fsdpc_copy copy = {to.data, from.data, to.dtype, from.dtype, to.numel, .repeat = {0}};
     fsdpc_error error;
     fsdpc_status status;
-    FSDPC_PY_UNLOCKED(status = self->device->pack(self->device, &copy, 1, &error));
+    FSDPC_PY_UNLOCKED(self->device, status = self->device->pack(self->device, &copy, 1, &error));
     return fsdpc_py_none_if(fsdpc_py_ok(status, &error));
 }
 
@@ -93,7 +94,7 @@ static PyObject *sum(fsdpc_py_device *self, PyObject *args) {
                          accumulate, divisor, to.numel, .repeat = {0}};
         fsdpc_error error;
         fsdpc_status status;
-        FSDPC_PY_UNLOCKED(status = self->device->sum(self->device, &job, 1, &error));
+        FSDPC_PY_UNLOCKED(self->device, status = self->device->sum(self->device, &job, 1, &error));
         ok = fsdpc_py_ok(status, &error);
     }
     PyMem_Free(terms);
@@ -190,8 +191,8 @@ static PyObject *adamw(fsdpc_py_device *self, PyObject *args) {
     if (ok) {
         fsdpc_error error;
         fsdpc_status status;
-        FSDPC_PY_UNLOCKED(
-            status = self->device->adamw(self->device, &settings, runs, (int)count, &error));
+        FSDPC_PY_UNLOCKED(self->device, status = self->device->adamw(self->device, &settings, runs,
+                                                                     (int)count, &error));
         ok = fsdpc_py_ok(status, &error);
     }
     PyMem_Free(runs);
@@ -229,7 +230,8 @@ static PyObject *squares(fsdpc_py_device *self, PyObject *args) {
         }
     }
     if (ok)
-        FSDPC_PY_UNLOCKED(self->device->squares(self->device, terms, counts, totals, count));
+        FSDPC_PY_UNLOCKED(self->device,
+                          self->device->squares(self->device, terms, counts, totals, count));
     PyObject *result = ok ? list_of(totals, count) : NULL;
     PyMem_Free(terms);
     PyMem_Free(counts);

@@ -3,6 +3,7 @@
 
 #include "cpu/cpu.h"
 #include "transport/alone.h"
+#include "transport/fake.h"
 #include "transport/nccl.h"
 #include "transport/shm.h"
 #include "transport/staged.h"
@@ -62,7 +63,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->exchange = Py_NewRef(exchange);
     self->timeout = Py_NewRef(timeout);
     self->group.device = ((fsdpc_py_device *)device)->device;
-    self->group.host = (fsdpc_host){rank, world, job_ranks, self, host_exchange, host_poll};
+    self->group.host = (fsdpc_host){
+        rank, world, job_ranks, .context = self, .exchange = host_exchange, .poll = host_poll};
     return (PyObject *)self;
 }
 
@@ -73,6 +75,7 @@ static void destroy(PyObject *object) {
     Py_DECREF(self->device);
     Py_DECREF(self->exchange);
     Py_DECREF(self->timeout);
+    Py_XDECREF(self->communicator);
     Py_TYPE(object)->tp_free(object);
 }
 
@@ -119,22 +122,42 @@ static PyObject *connect_nearby(fsdpc_py_group *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static fsdpc_status open_nccl(fsdpc_group *group, const char *library, bool in_place,
-                              fsdpc_error *error) {
+// Without a library, the other ranks do not exist.
+static fsdpc_status open_on_streams(fsdpc_py_group *self, const char *library, bool borrows,
+                                    bool in_place, fsdpc_error *error) {
+    fsdpc_group *group = &self->group;
+    const fsdpc_device *device = group->device;
     fsdpc_fabric *fabric;
-    if (!group->device->stream)
+    if (!device->stream)
         return fsdpc_fail(error, FSDPC_UNAVAILABLE, "NCCL carries only CUDA tensors");
-    FSDPC_TRY(fsdpc_nccl_open(group->device, &group->host, library, &fabric, error));
-    return fsdpc_staged_open(group->device, group->host.world, fabric, in_place, &group->transport,
-                             error);
+    FSDPC_TRY(host_poll(self, &group->host.timeout, error));
+    FSDPC_TRY(library ? fsdpc_nccl_open(device, &group->host, library, borrows, &fabric, error)
+                      : fsdpc_fake_open(&group->host, &fabric, error));
+    FSDPC_TRY(
+        fsdpc_staged_open(device, group->host.world, fabric, in_place, &group->transport, error));
+    self->nccl = library ? fabric : NULL;
+    return FSDPC_OK;
 }
 
 static PyObject *connect_nccl(fsdpc_py_group *self, PyObject *args) {
     const char *library;
     int in_place;
-    bool ok = PyArg_ParseTuple(args, "sp", &library, &in_place) && is_unconnected(self);
+    PyObject *communicator;
+    bool ok =
+        PyArg_ParseTuple(args, "spO", &library, &in_place, &communicator) && is_unconnected(self);
     if (ok)
-        FSDPC_PY_WORK(self, ok, open_nccl(&self->group, library, in_place, &error));
+        FSDPC_PY_WORK(self, ok,
+                      open_on_streams(self, library, communicator != Py_None, in_place, &error));
+    if (ok && communicator != Py_None)
+        self->communicator = Py_NewRef(communicator);
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *connect_fake(fsdpc_py_group *self, PyObject *args) {
+    int in_place;
+    bool ok = PyArg_ParseTuple(args, "p", &in_place) && is_unconnected(self);
+    if (ok)
+        FSDPC_PY_WORK(self, ok, open_on_streams(self, NULL, false, in_place, &error));
     return fsdpc_py_none_if(ok);
 }
 
@@ -149,15 +172,55 @@ static PyObject *connect_c10d(fsdpc_py_group *self, PyObject *args) {
 
 // ---- Using it
 
+bool fsdpc_py_brief(fsdpc_py_group *self, bool with_timeout) {
+    if (!self->nccl || self->busy) // the claim that follows says so
+        return true;
+    fsdpc_host *host = &self->group.host;
+    fsdpc_error error;
+    if (with_timeout && host_poll(self, &host->timeout, &error) != FSDPC_OK)
+        return false;
+    if (!self->communicator)
+        return true;
+    PyObject *fetch = Py_NewRef(self->communicator), *address = PyObject_CallNoArgs(fetch);
+    Py_DECREF(fetch);
+    host->communicator = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return !PyErr_Occurred();
+}
+
 static PyObject *all_reduce(fsdpc_py_group *self, PyObject *tensor) {
     fsdpc_view view;
-    bool ok = fsdpc_py_borrow(tensor, self->group.device, "the", "tensor to sum", &view);
+    bool ok = fsdpc_py_brief(self, false) &&
+              fsdpc_py_borrow(tensor, self->group.device, "the", "tensor to sum", &view);
     if (ok)
         FSDPC_PY_WORK(
             self, ok,
             fsdpc_group_all_reduce(&self->group, view.data, view.dtype, view.numel, &error));
     return fsdpc_py_none_if(ok);
 }
+
+// ---- Ending it. Only NCCL has anything to do.
+
+static PyObject *drain(fsdpc_py_group *self, PyObject *args) {
+    double seconds;
+    bool ok = PyArg_ParseTuple(args, "d", &seconds);
+    if (ok && self->nccl)
+        FSDPC_PY_WORK(self, ok, fsdpc_nccl_drain(self->nccl, seconds, &error));
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *let_go(fsdpc_py_group *self, PyObject *args) {
+    int finalize;
+    bool ok = PyArg_ParseTuple(args, "p", &finalize);
+    if (ok && self->nccl && finalize)
+        FSDPC_PY_WORK(self, ok, fsdpc_nccl_let_go(self->nccl, true, &error));
+    else if (ok && self->nccl) // as when one thread aborts a group on which another is stuck
+        fsdpc_nccl_let_go(self->nccl, false, &(fsdpc_error){0});
+    Py_CLEAR(self->communicator);
+    return fsdpc_py_none_if(ok);
+}
+
+// ---- Asking about it
 
 static const fsdpc_transport *transport_of(PyObject *self) {
     static const fsdpc_transport unconnected = {0};
@@ -182,9 +245,15 @@ static PyObject *get_gathers_in_place(PyObject *self, void *unused) {
 }
 
 static PyMethodDef methods[] = {
-    FSDPC_PY_METHOD(meet_nearby, METH_NOARGS),   FSDPC_PY_METHOD(connect_nearby, METH_VARARGS),
-    FSDPC_PY_METHOD(connect_nccl, METH_VARARGS), FSDPC_PY_METHOD(connect_c10d, METH_VARARGS),
-    FSDPC_PY_METHOD(all_reduce, METH_O),         {0},
+    FSDPC_PY_METHOD(meet_nearby, METH_NOARGS),
+    FSDPC_PY_METHOD(connect_nearby, METH_VARARGS),
+    FSDPC_PY_METHOD(connect_nccl, METH_VARARGS),
+    FSDPC_PY_METHOD(connect_c10d, METH_VARARGS),
+    FSDPC_PY_METHOD(connect_fake, METH_VARARGS),
+    FSDPC_PY_METHOD(all_reduce, METH_O),
+    FSDPC_PY_METHOD(drain, METH_VARARGS),
+    FSDPC_PY_METHOD(let_go, METH_VARARGS),
+    {0},
 };
 
 static PyGetSetDef properties[] = {

@@ -209,19 +209,28 @@ static void delete_unless_consumed(PyObject *capsule) {
         delete_export(PyCapsule_GetPointer(capsule, CAPSULE));
 }
 
+// Those of a contiguous tensor. Returns whether it is empty.
+static bool find_strides(const fsdpc_view *view, int64_t *strides) {
+    bool empty = false;
+    int64_t step = 1;
+    for (int d = view->ndim - 1; d >= 0; d--) {
+        empty |= view->shape[d] == 0;
+        strides[d] = step;
+        step *= view->shape[d] ? view->shape[d] : 1;
+    }
+    return empty;
+}
+
 PyObject *fsdpc_py_export(fsdpc_buffer *buffer, const fsdpc_device *device,
                           const fsdpc_view *view) {
     export *out = malloc(sizeof *out + 2 * (size_t)view->ndim * sizeof *out->sizes);
     if (!out)
         return PyErr_NoMemory();
-    int64_t *shape = out->sizes, *strides = shape + view->ndim, step = 1;
-    bool empty = false; // then its address may be the next tensor's, which confuses torch.save
-    for (int d = view->ndim - 1; d >= 0; d--) {
-        empty |= view->shape[d] == 0;
+    int64_t *shape = out->sizes, *strides = shape + view->ndim;
+    for (int d = 0; d < view->ndim; d++)
         shape[d] = view->shape[d];
-        strides[d] = step;
-        step *= shape[d] ? shape[d] : 1;
-    }
+    // The address of an empty one may be the next tensor's, which confuses torch.save.
+    bool empty = find_strides(view, strides);
     const fsdpc_dtype_info *dtype = &fsdpc_dtypes[view->dtype];
     out->managed = (fsdpc_dl_managed){
         .version = {FSDPC_DLPACK_MAJOR, FSDPC_DLPACK_MINOR},
@@ -252,4 +261,41 @@ PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type) {
     if (managed && PyCapsule_SetName(capsule, "used_" CAPSULE) == 0) // ownership moves here
         table->managed_tensor_to_py_object_no_sync(managed, &tensor);
     return tensor;
+}
+
+// ---- Out, as views
+
+static PyObject *tuple_of(const int64_t *values, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *value = PyLong_FromLongLong(values[i]);
+        if (value)
+            PyTuple_SET_ITEM(tuple, i, value);
+        else
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *view_as(PyObject *bytes, fsdpc_dtype dtype) {
+    PyObject *torch = PyImport_ImportModule("torch");
+    PyObject *type = torch ? PyObject_GetAttrString(torch, fsdpc_dtype_name(dtype)) : NULL;
+    Py_XDECREF(torch);
+    return type ? PyObject_CallMethod(bytes, "view", "N", type) : NULL;
+}
+
+PyObject *fsdpc_py_cut(fsdpc_py_cutter *self, const fsdpc_view *view) {
+    PyObject *whole = fsdpc_py_tensor_of(self->buffer);
+    if (!whole)
+        return fsdpc_py_export(self->buffer, self->device, view);
+    if (!self->typed || self->dtype != view->dtype)
+        Py_XSETREF(self->typed, view_as(whole, self->dtype = view->dtype));
+    if (!self->typed)
+        return NULL;
+    int64_t strides[FSDPC_MAX_DIMS];
+    bool empty = find_strides(view, strides);
+    long long offset = empty ? 0 : (char *)view->data - (char *)self->buffer->memory.data;
+    return PyObject_CallMethod(self->typed, "as_strided", "NNL", tuple_of(view->shape, view->ndim),
+                               tuple_of(strides, view->ndim),
+                               offset / fsdpc_dtype_size(view->dtype));
 }

@@ -21,6 +21,14 @@ static void unclaim(py_unit *self) {
             self->groups[g]->busy = false;
 }
 
+// Comes before a call that may launch. The root has only a few of those in a step.
+static bool brief(py_unit *self) {
+    for (int g = 0; g < GROUPS; g++)
+        if (self->groups[g] && !fsdpc_py_brief(self->groups[g], self->unit.settings.root))
+            return false;
+    return true;
+}
+
 // Units that were dropped with a job open while a call was at work on their group: by a signal
 // handler, a collection or another thread. The job cannot be ended until that call has returned.
 static py_unit *orphans;
@@ -81,7 +89,7 @@ static bool conclude(py_unit *self, fsdpc_status status, const fsdpc_error *erro
         fsdpc_error error;                                                                         \
         fsdpc_status status_;                                                                      \
         if (((ok) = claim(self))) {                                                                \
-            FSDPC_PY_UNLOCKED(status_ = (call));                                                   \
+            FSDPC_PY_UNLOCKED((self)->unit.group->device, status_ = (call));                       \
             (ok) = conclude(self, status_, &error);                                                \
         }                                                                                          \
     } while (0)
@@ -129,7 +137,6 @@ static PyObject *set_collectives(py_unit *self, PyObject *args) {
     if (transport && reduce_scatter) {
         transport->name = "c10d with a reduce-scatter";
         transport->reads_dtypes = false;
-        transport->clears_padding = true;
     }
     if (!claim(self)) {
         if (transport)
@@ -225,13 +232,13 @@ static bool borrow_shard(const py_unit *self, int i, PyObject *tensor, const cha
     return fsdpc_py_expect(&view, dtype, shape, spec->ndim, role, spec->name);
 }
 
-static PyObject *export_shard(const py_unit *self, int i, fsdpc_buffer *buffer, void *data,
+static PyObject *export_shard(const py_unit *self, int i, fsdpc_py_cutter *cutter, void *data,
                               fsdpc_dtype dtype) {
     const fsdpc_param *param = &self->unit.plan->params[i];
     int64_t shape[FSDPC_MAX_DIMS];
     fsdpc_shard_shape(param, self->unit.plan->rank, shape);
     fsdpc_view view = {data, dtype, param->spec.ndim, shape, 0};
-    return fsdpc_py_export(buffer, self->unit.group->device, &view);
+    return fsdpc_py_cut(cutter, &view);
 }
 
 // Returns their addresses, for PyMem_Free.
@@ -255,10 +262,10 @@ static PyObject *adopt(py_unit *self, PyObject *tensors) {
         WORK(self, ok, fsdpc_unit_adopt(unit, shards, &error));
     PyMem_Free(shards);
     PyObject *capsules = ok ? PyList_New(unit->plan->count) : NULL;
+    fsdpc_py_cutter cutter = {.buffer = unit->shards, .device = unit->group->device};
     for (int i = 0; capsules && i < unit->plan->count; i++) {
         void *data = fsdpc_buffer_at(unit->shards, unit->plan->params[i].shard_offset);
-        PyObject *capsule =
-            export_shard(self, i, unit->shards, data, unit->plan->params[i].spec.master);
+        PyObject *capsule = export_shard(self, i, &cutter, data, unit->plan->params[i].spec.master);
         if (!capsule || PyList_SetItem(capsules, i, capsule) != 0)
             Py_CLEAR(capsules);
     }
@@ -309,10 +316,11 @@ static PyObject *prefetch(py_unit *self, PyObject *args) {
     PyObject *tensor;
     const char *asker = NULL;
     void *data = NULL;
-    bool ok = PyArg_ParseTuple(args, "O&O|z", parse_purpose, &purpose, &tensor, &asker);
-    const fsdpc_transport *transport =
-        ok ? fsdpc_unit_transport(fsdpc_unit_gatherer(&self->unit, purpose)) : NULL;
-    if (transport && transport->gathers_in_place)
+    bool ok =
+        PyArg_ParseTuple(args, "O&O|z", parse_purpose, &purpose, &tensor, &asker) && brief(self);
+    const fsdpc_unit *gatherer = ok ? fsdpc_unit_gatherer(&self->unit, purpose) : NULL;
+    const fsdpc_transport *transport = ok ? fsdpc_unit_transport(gatherer) : NULL;
+    if (transport && fsdpc_gathers_in_place(transport, gatherer->plan))
         ok = borrow_gathered(self, tensor, &data);
     if (ok)
         WORK(self, ok, fsdpc_unit_prefetch(&self->unit, purpose, data, asker, &error));
@@ -337,8 +345,8 @@ static bool are_two(Py_ssize_t count) {
 static PyObject *gather(py_unit *self, PyObject *const *args, Py_ssize_t count) {
     fsdpc_operation purpose;
     void *data;
-    bool ok =
-        are_two(count) && parse_purpose(args[0], &purpose) && borrow_gathered(self, args[1], &data);
+    bool ok = are_two(count) && parse_purpose(args[0], &purpose) && brief(self) &&
+              borrow_gathered(self, args[1], &data);
     if (ok)
         WORK(self, ok, gather_now(&self->unit, purpose, data, &error));
     return fsdpc_py_none_if(ok);
@@ -420,7 +428,8 @@ static void append_pair(PyObject **list, int index, PyObject *value) {
 static PyObject *start_stage(py_unit *self, PyObject *gradients, PyObject *totals) {
     fsdpc_unit *unit = &self->unit;
     fsdpc_term *arrived = NULL, *earlier = NULL;
-    bool ok = (!gradients || (arrived = borrow_each(self, gradients, borrow_gradient))) &&
+    bool ok = brief(self) &&
+              (!gradients || (arrived = borrow_each(self, gradients, borrow_gradient))) &&
               (totals == Py_None || (earlier = borrow_each(self, totals, borrow_earlier)));
     if (ok)
         WORK(self, ok,
@@ -454,14 +463,16 @@ static PyObject *finish_reduction(py_unit *self, PyObject *tensors) {
     if (ok)
         WORK(self, ok, fsdpc_unit_finish_reduction(unit, earlier, &fresh, &error));
     PyObject *list = ok ? PyList_New(0) : NULL;
+    fsdpc_py_cutter cutter = {.buffer = fresh, .device = unit->group->device};
     for (int i = 0; list && i < unit->plan->count; i++) {
         const fsdpc_gradient *entry = &job.gradients[i];
         if (entry->reduced)
             append_pair(&list, i,
                         entry->accumulate ? Py_NewRef(Py_None)
-                                          : export_shard(self, i, fresh, entry->shard,
+                                          : export_shard(self, i, &cutter, entry->shard,
                                                          fsdpc_result_dtype(&job, i)));
     }
+    Py_XDECREF(cutter.typed);
     fsdpc_buffer_release(fresh);
     PyMem_Free(earlier);
     return list;

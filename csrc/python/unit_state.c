@@ -29,7 +29,10 @@ static bool is_overlapping(fsdpc_unit *unit) {
 }
 
 static bool is_gathered_in_place(fsdpc_unit *unit) {
-    return transport_of(unit)->gathers_in_place || transport_of(unit->neighbours)->gathers_in_place;
+    const fsdpc_unit *neighbours = unit->neighbours;
+    return fsdpc_gathers_in_place(transport_of(unit), unit->plan) ||
+           (neighbours && neighbours->shards &&
+            fsdpc_gathers_in_place(transport_of(neighbours), neighbours->plan));
 }
 
 static bool is_delivering_early(fsdpc_unit *unit) {

@@ -20,8 +20,8 @@ static void *run(void *argument) {
 
 bool fsdpc_errand_start(fsdpc_errand *errand, const fsdpc_host *host,
                         fsdpc_status (*job)(void *, fsdpc_error *), void *argument) {
-    errand->host =
-        (fsdpc_host){host->rank, host->world, host->job_ranks, errand, NULL, poll_caller};
+    errand->host = (fsdpc_host){host->rank, host->world, host->job_ranks, .context = errand,
+                                .poll = poll_caller};
     errand->job = job;
     errand->argument = argument;
     atomic_store(&errand->timeout, INFINITY);

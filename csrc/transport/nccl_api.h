@@ -5,10 +5,8 @@
 
 #include "cuda/driver.h"
 
-// 2.13.0, the first with all of these functions.
-#define FSDPC_NCCL_OLDEST 21300
-// 2.26.0, the first with NCCL_LAUNCH_ORDER_IMPLICIT.
-#define FSDPC_NCCL_ORDERS_LAUNCHES 22600
+// 2.14.0, the first with all of these functions.
+#define FSDPC_NCCL_OLDEST 21400
 
 typedef unsigned fsdpc_nccl_result;
 typedef struct ncclComm *fsdpc_nccl_comm;
@@ -17,6 +15,7 @@ enum {
     FSDPC_NCCL_UNIQUE_ID_BYTES = 128,
     FSDPC_ncclSuccess = 0,
     FSDPC_ncclRemoteError = 6,
+    FSDPC_ncclInProgress = 7,
     FSDPC_ncclSum = 0,
     FSDPC_ncclUint8 = 1,
     FSDPC_ncclFloat16 = 6,
@@ -37,6 +36,8 @@ typedef struct fsdpc_nccl_id {
     X(fsdpc_nccl_result, ncclGetUniqueId, (fsdpc_nccl_id *))                                       \
     X(fsdpc_nccl_result, ncclCommInitRank,                                                         \
       (fsdpc_nccl_comm *, int world, fsdpc_nccl_id, int rank))                                     \
+    X(fsdpc_nccl_result, ncclCommFinalize, (fsdpc_nccl_comm))                                      \
+    X(fsdpc_nccl_result, ncclCommDestroy, (fsdpc_nccl_comm))                                       \
     X(fsdpc_nccl_result, ncclCommGetAsyncError, (fsdpc_nccl_comm, fsdpc_nccl_result *))            \
     X(fsdpc_nccl_result, ncclGroupStart, (void))                                                   \
     X(fsdpc_nccl_result, ncclGroupEnd, (void))                                                     \

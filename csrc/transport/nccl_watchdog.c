@@ -9,16 +9,17 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "core/counters.h"
+
 #define PERIOD_NS 100000000
 
 struct fsdpc_watch {
     fsdpc_watch *next;
-    atomic_int holders; // the watchdog and the launcher
     fsdpc_nccl_comm comm;
     double began, seconds;
     bool launched; // the NCCL calls have returned
     fsdpc_cu_event event;
-    char label[];
+    char label[FSDPC_WATCH_LABEL];
 };
 
 // The thread frees it, so it has its own copies of all that it needs.
@@ -27,6 +28,8 @@ struct fsdpc_watchdog {
     fsdpc_nccl_api api;
     int rank;
     atomic_bool stopped;
+    bool may_ask;
+    pthread_mutex_t asking; // guards that, and is held while the thread asks NCCL
     // Guards the list and each `launched`. It is never held during a call to CUDA or NCCL.
     pthread_mutex_t lock;
     fsdpc_watch *oldest, **end;
@@ -38,12 +41,6 @@ static atomic_bool exiting;
 static void note_exit(void) { exiting = true; }
 
 static void watch_for_exit(void) { atexit(note_exit); }
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 // ---- The thread
 
@@ -68,12 +65,16 @@ static bool has_happened(const fsdpc_watchdog *self, const fsdpc_watch *watch) {
     return true;
 }
 
-static void check_communicator(const fsdpc_watchdog *self, const fsdpc_watch *watch) {
-    if (!watch->comm || self->stopped || exiting)
-        return;
-    fsdpc_nccl_result state, asked = self->api.ncclCommGetAsyncError(watch->comm, &state);
+static void check_communicator(fsdpc_watchdog *self, const fsdpc_watch *watch) {
+    fsdpc_nccl_result asked = FSDPC_ncclSuccess, state = FSDPC_ncclSuccess;
+    pthread_mutex_lock(&self->asking);
+    if (watch->comm && self->may_ask && !exiting)
+        asked = self->api.ncclCommGetAsyncError(watch->comm, &state);
+    pthread_mutex_unlock(&self->asking);
+    fsdpc_nccl_result result = asked ? asked : state;
     fsdpc_error error;
-    if (fsdpc_nccl_check(&self->api, asked ? asked : state, "NCCL", &error) != FSDPC_OK)
+    if (result != FSDPC_ncclInProgress &&
+        fsdpc_nccl_check(&self->api, result, "NCCL", &error) != FSDPC_OK)
         end_job(self, watch, &error);
 }
 
@@ -91,7 +92,7 @@ static void check_time(const fsdpc_watchdog *self, const fsdpc_watch *watch, dou
 // Drops the work that has finished, and checks the oldest that has not. False if none is left.
 static bool patrol(fsdpc_watchdog *self) {
     for (;;) {
-        double time = now(); // before the query, in case the process is suspended in between
+        double time = fsdpc_now(); // before the query, in case the process is suspended in between
         pthread_mutex_lock(&self->lock);
         fsdpc_watch *watch = self->oldest;
         bool launched = watch && watch->launched;
@@ -108,7 +109,9 @@ static bool patrol(fsdpc_watchdog *self) {
         if (!(self->oldest = watch->next))
             self->end = &self->oldest;
         pthread_mutex_unlock(&self->lock);
-        fsdpc_watch_release(&self->card, watch);
+        if (watch->event)
+            fsdpc_card_recycle(&self->card, watch->event);
+        free(watch);
     }
 }
 
@@ -128,6 +131,7 @@ static void *run(void *argument) {
     fsdpc_cu_context popped;
     if (!exiting)
         driver->cuCtxPopCurrent_v2(&popped);
+    pthread_mutex_destroy(&self->asking);
     pthread_mutex_destroy(&self->lock);
     free(self);
     return NULL;
@@ -142,7 +146,9 @@ fsdpc_status fsdpc_watchdog_start(const fsdpc_card *card, const fsdpc_nccl_api *
     fsdpc_watchdog *self = malloc(sizeof *self);
     if (!self)
         return fsdpc_no_memory(error);
-    *self = (fsdpc_watchdog){.card = *card, .api = *api, .rank = rank, .end = &self->oldest};
+    *self = (fsdpc_watchdog){
+        .card = *card, .api = *api, .rank = rank, .may_ask = true, .end = &self->oldest};
+    pthread_mutex_init(&self->asking, NULL);
     pthread_mutex_init(&self->lock, NULL);
 
     // The thread inherits the mask, and so leaves signals to those that can act on them.
@@ -162,15 +168,33 @@ fsdpc_status fsdpc_watchdog_start(const fsdpc_card *card, const fsdpc_nccl_api *
     return FSDPC_OK;
 }
 
-void fsdpc_watchdog_stop(fsdpc_watchdog *self) { self->stopped = true; }
+void fsdpc_watchdog_stop_asking(fsdpc_watchdog *self) {
+    pthread_mutex_lock(&self->asking);
+    self->may_ask = false;
+    pthread_mutex_unlock(&self->asking);
+}
+
+void fsdpc_watchdog_stop(fsdpc_watchdog *self) {
+    fsdpc_watchdog_stop_asking(self);
+    self->stopped = true;
+}
+
+bool fsdpc_watchdog_is_busy(fsdpc_watchdog *self, char label[FSDPC_WATCH_LABEL]) {
+    pthread_mutex_lock(&self->lock);
+    bool busy = self->oldest != NULL;
+    if (busy)
+        strcpy(label, self->oldest->label);
+    pthread_mutex_unlock(&self->lock);
+    return busy;
+}
 
 fsdpc_status fsdpc_watch_begin(fsdpc_watchdog *self, fsdpc_nccl_comm comm, const char *label,
                                double seconds, fsdpc_watch **begun, fsdpc_error *error) {
-    fsdpc_watch *watch = malloc(sizeof *watch + strlen(label) + 1);
+    fsdpc_watch *watch = malloc(sizeof *watch);
     if (!watch)
         return fsdpc_no_memory(error);
-    *watch = (fsdpc_watch){.holders = 2, .comm = comm, .began = now(), .seconds = seconds};
-    strcpy(watch->label, label);
+    *watch = (fsdpc_watch){.comm = comm, .began = fsdpc_now(), .seconds = seconds};
+    snprintf(watch->label, sizeof watch->label, "%s", label);
     pthread_mutex_lock(&self->lock);
     *self->end = watch;
     self->end = &watch->next;
@@ -184,14 +208,4 @@ void fsdpc_watch_until(fsdpc_watchdog *self, fsdpc_watch *watch, fsdpc_cu_event 
     watch->event = event;
     watch->launched = true;
     pthread_mutex_unlock(&self->lock);
-}
-
-fsdpc_cu_event fsdpc_watch_event(const fsdpc_watch *watch) { return watch->event; }
-
-void fsdpc_watch_release(const fsdpc_card *card, fsdpc_watch *watch) {
-    if (atomic_fetch_sub(&watch->holders, 1) > 1)
-        return;
-    if (watch->event && !exiting)
-        card->driver.cuEventDestroy_v2(watch->event);
-    free(watch);
 }

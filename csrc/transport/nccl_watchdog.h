@@ -14,18 +14,20 @@ typedef struct fsdpc_watch fsdpc_watch;
 fsdpc_status fsdpc_watchdog_start(const fsdpc_card *, const fsdpc_nccl_api *, int rank,
                                   fsdpc_watchdog **, fsdpc_error *);
 
-// Returns at once. The thread calls NCCL no more, and ends when the watched work has finished.
+// Once either returns, the thread calls NCCL no more. The second also frees the watchdog, when the
+// watched work has finished.
+void fsdpc_watchdog_stop_asking(fsdpc_watchdog *);
 void fsdpc_watchdog_stop(fsdpc_watchdog *);
 
-// Allows the work `seconds` from now. `comm` is NULL while that is being created. Launches are
-// watched one after another, in the order in which they finish.
+// Whether any work is still watched. If so, `label` becomes that of the oldest.
+enum { FSDPC_WATCH_LABEL = 160 };
+bool fsdpc_watchdog_is_busy(fsdpc_watchdog *, char label[FSDPC_WATCH_LABEL]);
+
+// Allows the work `seconds` from now. `comm` is NULL while that is being created or destroyed.
+// Launches are watched one after another, in the order in which they finish.
 fsdpc_status fsdpc_watch_begin(fsdpc_watchdog *, fsdpc_nccl_comm comm, const char *label,
                                double seconds, fsdpc_watch **, fsdpc_error *);
 
-// Hands over the event that follows the launch, or NULL if nothing is left to happen.
+// Hands over the watch, with the card's event that follows the launch, or NULL if nothing is left
+// to happen.
 void fsdpc_watch_until(fsdpc_watchdog *, fsdpc_watch *, fsdpc_cu_event);
-
-// The event stays valid until the caller lets go of the watch, which it does once, with the card's
-// context current. The watching goes on.
-fsdpc_cu_event fsdpc_watch_event(const fsdpc_watch *);
-void fsdpc_watch_release(const fsdpc_card *, fsdpc_watch *);

@@ -82,3 +82,30 @@ fsdpc_block *fsdpc_stage_blocks(const fsdpc_stage *stage, int *count) {
             blocks[(*count)++] = block_at(stage, i, rank, &ranks);
     return blocks;
 }
+
+fsdpc_gap *fsdpc_stage_gaps(const fsdpc_stage *stage, int *count) {
+    const fsdpc_plan *plan = stage->plan;
+    fsdpc_gap *gaps = malloc((3 * (size_t)plan->count + 1) * sizeof *gaps);
+    int64_t ends[FSDPC_SECTIONS]; // of the berth in hand, going backwards
+    for (int s = 0; s < FSDPC_SECTIONS; s++)
+        ends[s] = stage->sections[s].part_bytes;
+    *count = 0;
+    for (int i = plan->count - 1; gaps && i >= 0; i--) {
+        const fsdpc_berth *berth = &stage->berths[i];
+        if (berth->width == 0)
+            continue;
+        int64_t room = ends[berth->section] - berth->offset, before = -1;
+        ends[berth->section] = berth->offset;
+        for (int rank = 0; rank < parts_of(stage, berth->section); rank++) {
+            int64_t held = fsdpc_shard_numel(&plan->params[i], rank) * berth->width;
+            if (held == before)
+                gaps[*count - 1].rows++;
+            else
+                gaps[(*count)++] =
+                    (fsdpc_gap){fsdpc_stage_offset(stage, i, rank) + held, room - held, 1,
+                                stage->sections[berth->section].part_bytes};
+            before = held;
+        }
+    }
+    return gaps;
+}

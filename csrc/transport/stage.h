@@ -13,6 +13,11 @@ enum { FSDPC_COMMON = FSDPC_F16, FSDPC_SECTIONS = FSDPC_COMMON + FSDPC_F16 + 1 }
 
 static inline bool fsdpc_section_is_common(int section) { return section > FSDPC_COMMON; }
 
+static inline fsdpc_dtype fsdpc_section_dtype(int section) {
+    return section ? (fsdpc_dtype)(section - fsdpc_section_is_common(section) * FSDPC_COMMON)
+                   : FSDPC_U8;
+}
+
 typedef struct fsdpc_section {
     int64_t start, part_bytes;
 } fsdpc_section;
@@ -49,3 +54,11 @@ typedef struct fsdpc_block {
 // For a parameter sharded on its first dimension there are two at most, however many ranks there
 // are.
 fsdpc_block *fsdpc_stage_blocks(const fsdpc_stage *, int *count);
+
+// Equal stretches of the buffer, in consecutive parts, that no block covers.
+typedef struct fsdpc_gap {
+    int64_t staged, bytes, rows, pitch;
+} fsdpc_gap;
+
+// All of them, for free(); NULL if out of memory. A parameter has three at most.
+fsdpc_gap *fsdpc_stage_gaps(const fsdpc_stage *, int *count);

@@ -1,14 +1,14 @@
 // The transport over a library's collectives. A start packs the unit into a staging buffer and
 // launches; a finish waits, and unpacks or sums out of it. Compute can run between the two.
 //
-// Every kernel runs on the current stream, so only the collectives are ever concurrent, and a
-// staging buffer is freed on a stream that has waited for them.
+// If the fabric queues on streams, the start also queues what follows the collectives, and all but
+// the gradients' copy-in runs on a side stream. The finish then only makes the current stream wait.
 #pragma once
 
 #include "core/transport.h"
 #include "transport/fabric.h"
 
-// Takes over `fabric`, also if it fails. With `in_place`, large parameters that divide evenly are
-// gathered straight into the gathered copy, by a collective each.
+// Takes over `fabric`, also if it fails. With `in_place`, the parameters that a plan calls direct
+// are gathered straight into the gathered copy, by a collective each.
 fsdpc_status fsdpc_staged_open(const fsdpc_device *, int world, fsdpc_fabric *, bool in_place,
                                fsdpc_transport **, fsdpc_error *);

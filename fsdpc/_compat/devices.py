@@ -115,4 +115,7 @@ def nvrtc_libraries() -> tuple[str, ...]:
 def _open_cuda(index: int) -> _C.Device:
     torch.cuda.init()  # its allocator, which the engine calls from C
     exchange = torch.Tensor.__dlpack_c_exchange_api__
-    return _C.cuda_device(exchange, _DLPACK_CUDA, index, index, DRIVER_LIBRARY, nvrtc_libraries())
+    empty = functools.partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", index))
+    return _C.cuda_device(
+        exchange, empty, _DLPACK_CUDA, index, index, DRIVER_LIBRARY, nvrtc_libraries()
+    )

@@ -18,7 +18,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 _NOTHING = contextlib.nullcontext()
 
 
-def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     """None for a group that is written in Python, or has nothing for the device."""
     known = any(device.type == other.type for other in group._device_types)
     backend = group._get_backend(device) if known else None
@@ -26,18 +26,18 @@ def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
-    options = getattr(_backend(group, device), "options", None)
+    options = getattr(backend_of(group, device), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
 def is_gloo_on_cpu(group: dist.ProcessGroup, device: torch.device) -> bool:
-    return device.type == "cpu" and isinstance(_backend(group, device), dist.ProcessGroupGloo)
+    return device.type == "cpu" and isinstance(backend_of(group, device), dist.ProcessGroupGloo)
 
 
 def exchange_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """Where a group takes small messages: on the CPU if it can."""
     cpu = torch.device("cpu")
-    return device if _backend(group, cpu) is None else cpu
+    return device if backend_of(group, cpu) is None else cpu
 
 
 def host_of(group: dist.ProcessGroup) -> str | None:

@@ -112,12 +112,13 @@ typedef struct work {
     fsdpc_collective collectives[];
 } work;
 
-static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_collective *collectives, int count,
-                           const char *label, void **launched, fsdpc_error *error) {
+static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_device *on,
+                           const fsdpc_collective *collectives, int count, const char *label,
+                           void **launched, fsdpc_error *error) {
     test_rank *self = ((fabric *)table)->rank;
     if (self->refuses)
         return fsdpc_fail(error, FSDPC_SYSTEM, "refused");
-    CHECK(count > 0 && strlen(label) > 0);
+    CHECK(!on->stream && count > 0 && strlen(label) > 0);
     work *w = *launched = take(sizeof *w + count * sizeof *collectives);
     w->count = count;
     for (int i = 0; i < count; i++) {

@@ -3,7 +3,7 @@
 
 static fsdpc_status try_plan(fsdpc_spec spec, fsdpc_policy policy, fsdpc_error *error) {
     fsdpc_plan *plan = NULL;
-    fsdpc_status status = fsdpc_plan_create(&spec, 1, policy, 0, 2, &plan, error);
+    fsdpc_status status = fsdpc_plan_create(&spec, 1, policy, 0, 2, false, &plan, error);
     fsdpc_plan_destroy(plan);
     return status;
 }
@@ -18,7 +18,7 @@ static void shards_follow_torch_chunk_and_stay_aligned(void) {
     for (int rank = 0; rank < 4; rank++) {
         fsdpc_plan *plan;
         fsdpc_error error = {0};
-        OK(fsdpc_plan_create(specs, 3, (fsdpc_policy){0}, rank, 4, &plan, &error));
+        OK(fsdpc_plan_create(specs, 3, (fsdpc_policy){0}, rank, 4, false, &plan, &error));
         for (int i = 0; i < 3; i++) {
             CHECK(fsdpc_shard_numel(&plan->params[i], rank) == numels[rank][i]);
             CHECK(plan->params[i].shard_offset % FSDPC_ALIGNMENT == 0);
@@ -39,7 +39,8 @@ static void the_policy_covers_real_parameters_without_a_dtype_of_their_own(void)
     for (fsdpc_dtype reduce = FSDPC_NO_DTYPE; reduce <= FSDPC_F64; reduce++) {
         fsdpc_plan *plan;
         fsdpc_error error = {0};
-        OK(fsdpc_plan_create(specs, 4, (fsdpc_policy){FSDPC_BF16, reduce}, 0, 1, &plan, &error));
+        OK(fsdpc_plan_create(specs, 4, (fsdpc_policy){FSDPC_BF16, reduce}, 0, 1, false, &plan,
+                             &error));
         for (int i = 0; i < 4; i++) {
             CHECK(plan->params[i].compute == computes[i]);
             CHECK(plan->params[i].reduce == (reduce && i < 2 ? reduce : specs[i].master));
@@ -52,7 +53,7 @@ static void indices_reach_past_32_bits(void) {
     fsdpc_spec spec = {"huge", 2, {1 << 20, 1 << 20}, .master = FSDPC_F32};
     fsdpc_plan *plan;
     fsdpc_error error = {0};
-    OK(fsdpc_plan_create(&spec, 1, (fsdpc_policy){0}, 1, 2, &plan, &error));
+    OK(fsdpc_plan_create(&spec, 1, (fsdpc_policy){0}, 1, 2, false, &plan, &error));
     CHECK(plan->gathered_bytes == (int64_t)4 << 40 && plan->shard_bytes == (int64_t)2 << 40);
     CHECK(fsdpc_locate(&plan->params[0], 1, 0, 7, 1).in_full == ((int64_t)1 << 39) + 7);
     fsdpc_plan_destroy(plan);

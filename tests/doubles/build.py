@@ -37,7 +37,14 @@ def library():
     with open(folder / "lock", "w") as lock, ThreadPoolExecutor(os.cpu_count()) as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)
         objects = list(pool.map(functools.partial(_compile, folder), sorted(HERE.glob("*.cpp"))))
-        link = ["-shared", *objects, f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
+        link = [
+            "-shared",
+            *objects,
+            f"-L{TORCH}/lib",
+            f"-Wl,-rpath,{TORCH}/lib",
+            "-lc10",
+            "-ltorch_cpu",
+        ]
         return _make(folder / "doubles.so", [*link, "-pthread", "-Wl,--no-undefined"], [])
 
 

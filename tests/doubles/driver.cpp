@@ -189,8 +189,8 @@ Result cuLaunchKernel(const void *function, unsigned grid_x, unsigned grid_y, un
     if (grid_x < 1 || grid_x > INT32_MAX || grid_y != 1 || grid_z != 1 || block_y != 1 ||
         block_z != 1 || shared_bytes || !parameters || extra)
         return misuse(INVALID_VALUE, __func__, "was given a bad configuration");
-    if (stream != current_stream())
-        fault("a kernel was launched on another stream than torch's current one");
+    if (stream != current_stream() && !is_side(stream))
+        fault("a kernel was launched on another of torch's streams than its current one");
     return launch(lock, (const Kernel *)function, grid_x, block_x, parameters[0], stream)
                ? SUCCESS
                : ILLEGAL_ADDRESS;
@@ -208,15 +208,6 @@ Result cuStreamCreateWithPriority(void **handle, unsigned flags, int priority) {
     return SUCCESS;
 }
 
-Result cuStreamDestroy_v2(void *handle) {
-    ENTER_CONTEXT();
-    Stream *stream = find_stream(handle, __func__);
-    if (!stream || !handle)
-        return misuse(INVALID_HANDLE, __func__, "was given a bad handle");
-    destroy_stream(stream);
-    return SUCCESS;
-}
-
 Result cuStreamIsCapturing(void *handle, unsigned *status) {
     ENTER_CONTEXT();
     *status = (unsigned)number("capturing");
@@ -231,11 +222,6 @@ Result cuEventCreate(void **handle, unsigned flags) {
     events[ *handle = (void *)(++count << 4)] = {};
     note("event", {0, {}, "created"}, (int64_t)events.size());
     return SUCCESS;
-}
-
-Result cuEventDestroy_v2(void *handle) {
-    ENTER_CONTEXT();
-    return find_event(handle, __func__) && events.erase(handle) ? SUCCESS : INVALID_HANDLE;
 }
 
 Result cuEventRecord(void *event, void *handle) {

@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fsdpc
+from doubles.autograd import run_backwards_on_a_thread
+from doubles.groups import NcclBackends
 from fsdpc import _C
 from fsdpc._compat import devices
 
@@ -40,7 +42,8 @@ class Entry(NamedTuple):
 class Gpu:
     """Makes every CPU mesh of this process run on the doubles.
 
-    Until first use, a test may change `driver`, `nvrtc` and `nccl`: the libraries to load.
+    Until first use, a test may change `driver`, `nvrtc` and `nccl`: the libraries to load. It
+    may also set `backends.lends` to False, for process groups that have no NCCL, as with Gloo.
     """
 
     def __init__(self, library, folder, **settings):
@@ -54,6 +57,7 @@ class Gpu:
             ("swap_stream", c_void_p, c_void_p),
             ("wait_stream", None, c_void_p, c_void_p),
             ("use", None, c_void_p, c_int64, c_int, c_char_p),
+            ("record_stream", None, c_void_p, c_void_p),
         ]:
             function = getattr(self.library, f"double_{name}")
             function.restype, function.argtypes = result, parameters
@@ -67,16 +71,20 @@ class Gpu:
         devices.nccl_library = lambda device: self.nccl
         devices.recycles_memory = lambda device: False
         self._faults = []
+        run_backwards_on_a_thread(library)
         self._watch_for_open_work()
+        self.backends = NcclBackends(self.library)
 
     @functools.cached_property
     def device(self):
-        return _C.cuda_device(self.exchange, DLPACK_CPU, 0, 0, self.driver, (self.nvrtc,))
+        empty = functools.partial(torch.empty, dtype=torch.uint8)
+        return _C.cuda_device(self.exchange, empty, DLPACK_CPU, 0, 0, self.driver, (self.nvrtc,))
 
     def set(self, **settings):
         """Change how the doubles behave. "" undoes a setting.
 
         timing: when side streams run their work: "late", "early", or "shuffled" by `seed`
+        patience: the seconds after which late work runs in any case
         ignored_wait: a class of stream waits, as the journal names it, that has no effect
         wrong: a kernel ("pack", "sum") or collective ("all-gather"...) whose results are spoiled
         refused, hung, broken: a collective that fails at its launch, never ends, or fails later
@@ -178,6 +186,9 @@ class Gpu:
             yield
         finally:
             self.library.double_swap_stream(before)
+
+    def record_stream(self, tensor, stream):
+        self.library.double_record_stream(tensor.untyped_storage()._cdata, stream)
 
     def watching_operators(self):
         """A context in which torch's own reads and writes count in races too. It is slow."""

@@ -44,7 +44,7 @@ bool forked(); // needs no lock
 __attribute__((format(printf, 1, 2))) void fault(const char *format, ...);
 
 // Adds to the journal, if a test keeps one.
-// `size` is in bytes for memory, and counts collectives for a launch of them.
+// `size` is in bytes for memory and traffic, and counts collectives for a launch of them.
 void note(const char *kind, const Moment &, int64_t size = 0);
 
 // What a test has set, or else "" or `fallback`.
@@ -60,6 +60,7 @@ struct Task {
     virtual State run() = 0;
     // Whether another rank cannot go on until this has run.
     virtual bool wanted() = 0;
+    virtual bool is_collective() { return false; }
 };
 
 struct Stream;
@@ -69,7 +70,7 @@ Stream *find_stream(void *handle, const char *call);
 Stream *current_stream();
 void *handle_of(Stream *);
 Stream *create_stream(bool side);
-void destroy_stream(Stream *);
+bool is_side(Stream *);
 
 // Places an operation after the stream's earlier ones.
 Moment advance(Stream *, const std::string &what);
@@ -91,6 +92,8 @@ using BlockRef = std::shared_ptr<Block>;
 // Memory that the current stream may have been using until now. It replaces what it overlaps.
 void add_block(void *data, int64_t bytes, const std::string &kind);
 void free_block(const void *data);
+// The block's next user will wait for all that the stream has been given when it is freed.
+void record_stream(const void *data, Stream *);
 bool is_live(const BlockRef &);
 // Records an access, and reports any other that it races with.
 // Gives the live block that holds the range; or NULL, after a fault, if there is none.

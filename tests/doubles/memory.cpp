@@ -6,6 +6,7 @@
 #include "machine.h"
 
 #include <map>
+#include <set>
 #include <tuple>
 
 namespace machine {
@@ -18,6 +19,7 @@ struct Block {
     int64_t id;
     int stream;
     bool live = true;
+    std::set<int> recorded = {};                    // streams
     std::map<int, std::map<Use, Moment>> uses = {}; // by stream; the latest of each
 };
 
@@ -70,13 +72,17 @@ void free_block(const void *data) {
     Moment now = latest(block.stream);
     for (auto &[stream, uses] : block.uses)
         for (auto &[use, moment] : uses)
-            if (!moment.precedes(now.clock))
+            if (!moment.precedes(now.clock) && !block.recorded.count(stream))
                 fault("early free: %s memory of stream %d is freed while %s on stream %d may still "
                       "use it",
                       block.kind.c_str(), block.stream, moment.what.c_str(), stream);
     block.live = false;
     block.uses.clear();
     note_block("free", block, now);
+}
+
+void record_stream(const void *data, Stream *stream) {
+    blocks.at((const char *)data)->recorded.insert(latest(stream).stream);
 }
 
 bool is_live(const BlockRef &block) { return block->live; }

@@ -12,6 +12,7 @@
 #include <atomic>
 #include <cstring>
 #include <fcntl.h>
+#include <set>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -24,7 +25,8 @@ enum Result {
     SYSTEM_ERROR,
     INVALID_ARGUMENT = 4,
     INVALID_USAGE,
-    REMOTE_ERROR
+    REMOTE_ERROR,
+    IN_PROGRESS
 };
 enum Type { FLOAT16 = 6, FLOAT32, FLOAT64, BFLOAT16 };
 enum Kind { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE };
@@ -49,6 +51,7 @@ struct Board {
     struct {
         std::atomic<uint64_t> posted, done;
         Call call;
+        pid_t process;
     } ranks[MOST_RANKS];
 };
 
@@ -58,6 +61,23 @@ struct Communicator {
     uint64_t launched = 0;
     Moment latest = {};
     Result failure = SUCCESS;
+    bool blocking = true, finalized = false;
+    // A non-blocking one's latest call, which happens when it has been asked about often enough.
+    std::function<Result(Lock &)> pending = {};
+    int questions = 0;
+
+    Result defer(std::function<Result(Lock &)> call) {
+        pending = call;
+        questions = 0;
+        return IN_PROGRESS;
+    }
+
+    std::set<pid_t> processes() const {
+        std::set<pid_t> all;
+        for (int r = 0; r < world; r++)
+            all.insert(board->ranks[r].process);
+        return all;
+    }
 
     char *mailbox(int r) const { return (char *)board + 4096 + r * MAILBOX; }
 };
@@ -167,6 +187,8 @@ struct Launch : Task {
         return stuck ? STUCK : next < collectives.size() ? WAITING : DONE;
     }
 
+    bool is_collective() override { return true; }
+
     bool wanted() override { return collectives[0].comm->board->wanted >= collectives[0].number; }
 };
 
@@ -184,11 +206,9 @@ bool exists(Communicator *comm) {
 
 // The settings "refused", "hung" and "broken" name a kind of collective: its launch fails, or it
 // never ends, or it never ends and the communicator reports an asynchronous error.
-Result flush(Lock &lock) {
+Result launch_group(Lock &lock, const std::vector<Collective> &group) {
     auto task = std::make_unique<Launch>();
-    task->collectives.swap(grouped);
-    if (task->collectives.empty())
-        return SUCCESS;
+    task->collectives = group;
     const Collective &first = task->collectives[0];
     Communicator *comm = first.comm;
     Stream *stream = first.stream;
@@ -200,10 +220,12 @@ Result flush(Lock &lock) {
 
     Moment now = advance(stream, kind);
     note("collective", now, (int64_t)task->collectives.size());
-    const char *implicit = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
-    bool ordered = implicit && atoi(implicit) && number("nccl_version", 22809) >= 22600;
+    // NCCL orders one communicator's collectives itself. Of two, it allows what FSDP2 has always
+    // done: an all-reduce among some ranks beside a collective among others.
     for (Communicator *other : communicators)
-        if (other != comm && !ordered && !other->latest.precedes(now.clock))
+        if (other != comm && !other->latest.precedes(now.clock) &&
+            (other->processes() == comm->processes() ||
+             (kind != KINDS[ALL_REDUCE] && other->latest.what != KINDS[ALL_REDUCE])))
             fault("collectives of two communicators may run at once, which can deadlock");
     comm->latest = now;
     size_t place = 0;
@@ -220,12 +242,25 @@ Result flush(Lock &lock) {
     return SUCCESS;
 }
 
+Result flush(Lock &lock) {
+    std::vector<Collective> group;
+    group.swap(grouped);
+    if (group.empty())
+        return SUCCESS;
+    if (group[0].comm->blocking)
+        return launch_group(lock, group);
+    return group[0].comm->defer([group](Lock &held) { return launch_group(held, group); });
+}
+
 Result submit(Kind kind, const void *send, void *receive, size_t count, unsigned type,
               unsigned operation, Communicator *comm, void *handle) {
     Lock lock(KINDS[kind]);
     Stream *stream = find_stream(handle, KINDS[kind]);
     if (!stream || !exists(comm))
         return misuse(INVALID_ARGUMENT, "a bad handle");
+    if (comm->pending || comm->finalized)
+        return misuse(INVALID_USAGE,
+                      "a communicator that is still at work on a call, or finalized");
     if (type > BFLOAT16 || (kind != ALL_GATHER && (type < FLOAT16 || operation != 0)))
         return misuse(INVALID_ARGUMENT, "a reduction other than a sum of real numbers");
     if (count == 0) // NCCL drops it without telling the other ranks
@@ -284,6 +319,7 @@ Result ncclCommInitRank(Communicator **created, int world, Id id, int rank) {
     if (shared == MAP_FAILED)
         return misuse(SYSTEM_ERROR, "an id that ncclGetUniqueId did not make");
     Board *board = (Board *)shared;
+    board->ranks[rank].process = getpid();
     if (++board->arrived > world)
         return misuse(INVALID_USAGE, "one id for two communicators");
     while (board->arrived < world)
@@ -291,14 +327,50 @@ Result ncclCommInitRank(Communicator **created, int world, Id id, int rank) {
     if (setting("failing") == __func__)
         return SYSTEM_ERROR;
     communicators.push_back(*created = new Communicator{rank, world, board});
-    return SUCCESS;
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (!((*created)->blocking = !blocking || atoi(blocking)))
+        (*created)->defer([](Lock &) { return SUCCESS; });
+    return SUCCESS; // as NCCL does even then
+}
+
+Result ncclCommFinalize(Communicator *comm) {
+    Lock lock(__func__);
+    if (!exists(comm) || comm->pending || comm->finalized)
+        return misuse(INVALID_ARGUMENT, "a communicator that cannot be finalized");
+    auto finalize = [comm](Lock &held) {
+        while (!finished(comm->latest))
+            held.pause();
+        comm->finalized = true;
+        return SUCCESS;
+    };
+    return comm->blocking ? finalize(lock) : comm->defer(finalize);
+}
+
+// It stands for ncclCommAbort too, which may come at any time.
+Result double_free_communicator(Communicator *comm) {
+    Lock lock(__func__);
+    return std::erase(communicators, comm) ? SUCCESS : misuse(INVALID_ARGUMENT, "a bad handle");
+}
+
+Result ncclCommDestroy(Communicator *comm) {
+    if (Lock lock(__func__); exists(comm) && !comm->finalized)
+        return misuse(INVALID_USAGE, "a communicator to destroy that was not finalized");
+    return double_free_communicator(comm);
 }
 
 Result ncclCommGetAsyncError(Communicator *comm, Result *failure) {
     Lock lock(__func__);
     if (!exists(comm))
         return misuse(INVALID_ARGUMENT, "a bad handle");
-    *failure = comm->failure;
+    // Only the caller's questions count, so that it must ask, and not leave that to a watchdog.
+    char thread[16];
+    pthread_getname_np(pthread_self(), thread, sizeof thread);
+    bool is_watchdog = strcmp(thread, "fsdpc-watchdog") == 0;
+    if (comm->pending && !is_watchdog && ++comm->questions == 3) {
+        comm->failure = comm->pending(lock);
+        comm->pending = {};
+    }
+    *failure = comm->pending ? IN_PROGRESS : comm->failure;
     return SUCCESS;
 }
 

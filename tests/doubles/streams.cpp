@@ -26,7 +26,7 @@ struct Stream {
     };
 
     int id = 0;
-    bool side = false, destroyed = false;
+    bool side = false;
     uint64_t stuck_from = UINT64_MAX; // the first operation that will never finish
     Clock clock;
     std::string last; // what the latest operation was
@@ -108,7 +108,8 @@ void work_in_background() {
         for (Stream &stream : streams) {
             uint64_t due = 0;
             for (Stream::Queued &queued : stream.queue)
-                if (queued.task->wanted() || Time::now() - queued.since > std::chrono::seconds(1))
+                if (queued.task->wanted() ||
+                    Time::now() - queued.since > std::chrono::seconds(number("patience", 1)))
                     due = queued.tick;
             run_until(stream, due);
         }
@@ -133,7 +134,7 @@ void settle_waits(Stream &stream, const std::string &waiter) {
 
 Stream *find_stream(void *handle, const char *call) {
     for (Stream &stream : streams)
-        if (handle_of(&stream) == handle && !stream.destroyed)
+        if (handle_of(&stream) == handle)
             return &stream;
     fault("%s was given a stream that does not exist", call);
     return nullptr;
@@ -153,7 +154,7 @@ Stream *create_stream(bool side) {
     return &stream;
 }
 
-void destroy_stream(Stream *stream) { stream->destroyed = true; }
+bool is_side(Stream *stream) { return stream->side; }
 
 Moment advance(Stream *stream, const std::string &what) {
     take_chance();
@@ -227,6 +228,15 @@ extern "C" void double_count_side_work(uint64_t *launched, uint64_t *followed) {
             *launched += tick_of(stream.clock, stream);
             *followed += tick_of(current_stream()->clock, stream);
         }
+}
+
+extern "C" size_t double_count_queued() {
+    Lock lock(__func__);
+    size_t count = 0;
+    for (Stream &stream : streams)
+        for (Stream::Queued &queued : stream.queue)
+            count += queued.task->is_collective();
+    return count;
 }
 
 extern "C" void double_mark(const char *what) {

@@ -1,8 +1,10 @@
 // Makes torch's CPU memory the machine's: its allocator, and its DLPack exchange table.
 #include "machine.h"
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/dlpack.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/StorageImpl.h>
 
 #include <cstring>
 #include <deque>
@@ -64,6 +66,7 @@ int allocate_for_engine(DLTensor *prototype, DLManagedTensorVersioned **tensor, 
 int current_work_stream(DLDeviceType, int32_t, void **stream) {
     Lock lock(__func__);
     *stream = handle_of(current_stream());
+    note("stream query", {});
     return 0;
 }
 
@@ -79,5 +82,22 @@ extern "C" void *double_adopt_torch(const DLPackExchangeAPI *torch) {
     table.current_work_stream = current_work_stream;
     return &table;
 }
+
+// As torch's, it ignores a storage whose memory another deleter frees.
+extern "C" void double_record_stream(const c10::StorageImpl *storage, void *stream) {
+    Lock lock(__func__);
+    if (storage->data_ptr().get_deleter() == release)
+        record_stream(storage->data_ptr().get(), find_stream(stream, __func__));
+}
+
+// ---- What autograd carries from the caller's thread to its own: modes, hooks and the like
+
+extern "C" at::ThreadLocalState *double_save_thread() { return new at::ThreadLocalState; }
+
+extern "C" at::ThreadLocalStateGuard *double_enter_thread(at::ThreadLocalState *saved) {
+    return new at::ThreadLocalStateGuard(*std::unique_ptr<at::ThreadLocalState>(saved));
+}
+
+extern "C" void double_leave_thread(at::ThreadLocalStateGuard *entered) { delete entered; }
 
 } // namespace machine

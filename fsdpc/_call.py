@@ -7,11 +7,15 @@ and its views, so in-place edits mean what they would without them.
 
 An input always gets a node of its own. Its producer's would be cheaper, but `autograd.grad` stops
 short of that one, and only the ranks that had recorded nothing in between could use it.
+
+A call knows its own nodes by their numbers. But each thread counts for itself, and on a GPU
+activations are recomputed on autograd's thread, so it also notes the nodes that it finds there.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +25,8 @@ from fsdpc._containers import Substitution, find_tensors, may_change, tensors_hi
 
 _clock = itertools.count()
 _TABLES = frozenset(vars(torch.nn.Module()))
+# Those whose calls have been searched for tensors beyond their arguments and outputs.
+_searched_widely: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 class Listener(Protocol):
@@ -97,6 +103,7 @@ class Call:
     _inputs: Substitution | None = None
     _arguments: Any = None
     _first_node = _first_own_node = 0
+    _earlier_nodes: Container[Any] = ()
     outcome = _C.NO_GRAPH  # also if forward raises
 
     def __init__(self, visit: Visit | None, module: torch.nn.Module | None) -> None:
@@ -126,6 +133,8 @@ class Call:
                     find_tensors(value, found)
                     if visit is not None and may_change(value):
                         self._holders.append(value)
+        if self._visit is not None and (self._holders or _compat.in_backward()):
+            self._note_earlier_nodes(arguments, dict(found))
         self._first_node = _compat.nodes_recorded()
         pairs = []
         for original in found.values():
@@ -151,6 +160,15 @@ class Call:
             )
         self._arguments = arguments
         return arguments
+
+    def _note_earlier_nodes(self, arguments: Any, found: dict[int, torch.Tensor]) -> None:
+        if not found:
+            find_tensors(arguments, found)
+        module = self.module
+        if module is not None and module in _searched_widely and _compat.in_backward():
+            find_tensors([_attributes(module), tensors_hidden_in(arguments)], found)
+        bases = [base for base in map(_compat.base_of, found.values()) if base is not None]
+        self._earlier_nodes = {tensor.grad_fn for tensor in (*found.values(), *bases)}
 
     def leave(
         self,
@@ -187,6 +205,8 @@ class Call:
                 self._holders += _attributes(self.module)  # where side losses are kept
             if recorded and not searched:
                 self._holders += tensors_hidden_in((output, self._arguments))
+            if recorded and not (ends_here and searched) and self.module is not None:
+                _searched_widely.add(self.module)
             if recorded and self._holders:
                 self._mark_deposits(found, reach)
             for tensor, version, producer in self._marked:
@@ -206,8 +226,8 @@ class Call:
         """Puts the marked tensors in the results' places. Returns whether one was made last."""
         nodes = [result.grad_fn for result in results]
         newest = _compat.nodes_recorded() - 1
-        ends_here = newest in [_compat.number_of(node) for node in nodes if node is not None]
-        feeding = _feeding_others(nodes, self._first_node)
+        ends_here = newest in map(_compat.number_of, filter(self._is_new, nodes))
+        feeding = _feeding_others(nodes, self._is_new)
         for i, node in enumerate(nodes):
             if node is None:
                 continue
@@ -217,7 +237,7 @@ class Call:
             if base is not None and (origin := base.grad_fn) is not None and origin not in feeding:
                 if self._is_own(origin) and (ends_here or node in feeding or base.retains_grad):
                     _hook(origin, reach)
-                elif node not in feeding and _compat.number_of(origin) >= self._first_node:
+                elif node not in feeding and self._is_new(origin):
                     _mark_in_place(base, reach)  # to run before a side loss, which is newer
             if node in feeding:
                 # A new node would hide its uses inside the unit from retain_grad and autograd.grad.
@@ -248,13 +268,22 @@ class Call:
         return (
             node is not None
             and _compat.base_of(result) is None
+            and node not in self._earlier_nodes
             and self._first_own_node <= _compat.number_of(node) == _compat.nodes_recorded() - 1
             and not _compat.hooks_of(result)
             and _hook not in node.metadata  # an inner unit's, which must run second
         )
 
+    def _is_new(self, node: Any) -> bool:
+        """Whether this call has made it: in forward, or to cast or mark an input."""
+        return (
+            node is not None
+            and self._first_node <= _compat.number_of(node) < _compat.nodes_recorded()
+            and node not in self._earlier_nodes
+        )
+
     def _is_own(self, node: Any) -> bool:
-        return _compat.number_of(node) >= self._first_own_node
+        return self._is_new(node) and _compat.number_of(node) >= self._first_own_node
 
 
 def _attributes(module: torch.nn.Module) -> list[Any]:
@@ -267,17 +296,17 @@ def _attributes(module: torch.nn.Module) -> list[Any]:
     ]
 
 
-def _feeding_others(nodes: list[Any], first: int) -> set[Any]:
-    """Those of the nodes that backward reaches from another of them. Older than `first`, none."""
-    wanted = {node for node in nodes if node is not None}
+def _feeding_others(nodes: list[Any], is_new: Callable[[Any], bool]) -> set[Any]:
+    """Those of the new nodes that backward reaches from another of them."""
+    wanted = set(filter(is_new, nodes))
     if len(wanted) < 2:
         return set()
-    oldest = max(first, min(map(_compat.number_of, wanted)))
+    oldest = min(map(_compat.number_of, wanted))
     stack, seen = list(wanted), set(wanted)
     feeding: set[Any] = set()
     while stack and len(feeding) < len(wanted) - 1:
         for node, _ in stack.pop().next_functions:
-            if node is None or _compat.number_of(node) < oldest:
+            if not is_new(node) or _compat.number_of(node) < oldest:
                 continue
             if node in wanted:
                 feeding.add(node)

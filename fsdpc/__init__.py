@@ -12,10 +12,12 @@ __all__ = [
     "CPUOffloadPolicy",
     "DataParallelMeshDims",
     "FSDPModule",
+    "GradientReductionHandle",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "UnshardHandle",
     "clip_grad_norm_",
+    "experimental",
     "flat",
     "fully_shard",
     "gathered",
@@ -30,9 +32,10 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, UnshardHandle
 
-    from fsdpc import flat, optim
+    from fsdpc import experimental, flat, optim
     from fsdpc._clip import clip_grad_norm_
     from fsdpc._compat.dtensors import DataParallelMeshDims
+    from fsdpc._compat.fsdp2 import GradientReductionHandle
     from fsdpc._module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
     from fsdpc._patch import patch_torch
     from fsdpc._policy import MixedPrecisionPolicy
@@ -46,6 +49,7 @@ else:
         "torch.distributed.fsdp": ["CPUOffloadPolicy", "OffloadPolicy", "UnshardHandle"],
         "fsdpc._clip": ["clip_grad_norm_"],
         "fsdpc._compat.dtensors": ["DataParallelMeshDims"],
+        "fsdpc._compat.fsdp2": ["GradientReductionHandle"],
         "fsdpc._module": ["FSDPModule", "register_fsdp_forward_method", "share_comm_ctx"],
         "fsdpc._patch": ["patch_torch"],
         "fsdpc._policy": ["MixedPrecisionPolicy"],
@@ -56,7 +60,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("flat", "optim"):
+        if name in ("experimental", "flat", "optim"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -91,7 +91,9 @@ def _multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
 
 def _dtype_of_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> torch.dtype:
     """As torch's. Trainable parameters count too, since another rank may have their gradient."""
-    dtypes = {grad.dtype for grad in grads} | {p.dtype for p in params if p.requires_grad}
+    with _compat.quick_attributes():
+        dtypes = {(p.is_leaf and p.grad_dtype) or p.dtype for p in params if p.requires_grad}
+    dtypes |= {grad.dtype for grad in grads}
     return functools.reduce(torch.promote_types, dtypes or {torch.float32}).to_real()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdpc._compat import dtensors
+from fsdpc._compat import dtensors, grad_dtypes
 from fsdpc._slots import Slot, owner_of, slots_of
 from fsdpc._tree import link, units_in
 from fsdpc._unit import Unit
@@ -18,6 +18,8 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     # Hooks and states refer to their units, so each has an empty stand-in until its modules exist.
     units = [unit for unit in units_in(module) if id(unit) not in memo]
     memo.update((id(unit), Unit.__new__(Unit)) for unit in units)
+    for unit in units:
+        unit.model.discard_failed_backward()
     # A tie may have moved a parameter of these modules to a unit that is not being copied.
     strays = [
         (slot, group)
@@ -37,6 +39,7 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
             unit.stop_intercepting()
         extra = [slot for slot, _ in strays]
         for slot in itertools.chain(extra, *(unit.slots() for unit in units)):
+            slot.keep_grad_dtype(slot.shard)
             if id(slot.shard) not in memo:
                 memo[id(slot.shard)] = _copy_shard(slot.shard, memo)
         twin = memo[id(module)] = object.__new__(type(module))
@@ -62,6 +65,8 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _copy_shard(shard: Any, memo: dict[int, Any]) -> nn.Parameter:
     twin = dtensors.wrap_like(shard, dtensors.local_of(shard).clone())
     twin = nn.Parameter(twin, shard.requires_grad)  # type: ignore[assignment]
+    if grad_dtypes.is_chosen(shard):
+        twin.grad_dtype = shard.grad_dtype
     vars(twin).update(copy.deepcopy(vars(shard), memo))
     return twin  # type: ignore[return-value]
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc import _C, _compat
-from fsdpc._compat import dtensors
+from fsdpc._compat import dtensors, grad_dtypes
 from fsdpc._sharding import Parallel
 from fsdpc._tensors import strides_of
 
@@ -81,6 +81,7 @@ class Memory:
         self._storage = torch.UntypedStorage(nbytes, device=self._device)
         self._allocated = True
         self.flat = view(torch.uint8, 0, torch.Size([nbytes]))
+        self.copies = [self.flat]  # a view of each storage that resharding frees
         self.views = [
             view(getattr(torch, dtype), offset, shape)
             for (offset, dtype), shape in zip(places, shapes, strict=True)
@@ -123,6 +124,13 @@ class Gathered(Memory):
             leaf(view, parallel, on_gradient)
             for view, parallel in zip(self.views, layout.parallel, strict=True)
         ]
+        self._grad_dtypes: list[torch.dtype | None] = [view.dtype for view in self.views]
+
+    def set_grad_dtypes(self, dtypes: list[torch.dtype | None]) -> None:
+        self._grad_dtypes = dtypes
+        for param, dtype in zip(self.params, dtypes, strict=True):
+            if param.grad_dtype is not dtype:
+                grad_dtypes.choose(param, dtype)
 
     def rebind(self) -> None:
         """A `.to()` in forward moves a parameter away from the storage."""
@@ -134,6 +142,7 @@ class Gathered(Memory):
                     param.data = view
             elif param.dtype is not view.dtype or not dtensors.local_of(param).is_set_to(view):
                 self.params[i] = leaf(view, self.layout.parallel[i], self._on_gradient)
+        self.set_grad_dtypes(self._grad_dtypes)
 
 
 @torch.inference_mode(False)

@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from fsdpc import _C, _compat
-from fsdpc._collectives import Collectives, ResultHook
+from fsdpc._collectives import Collectives, CustomReplicas, InputFunction, Packer, ResultHook
 from fsdpc._gathered import Gathered, Memory, OnGradient
+from fsdpc._grad_dtypes import Arrivals
 from fsdpc._mesh import DataMesh
 from fsdpc._ranks import ranks_of
 from fsdpc._shards import Shards
@@ -32,8 +33,11 @@ class Options:
     sync: bool = True
     all_reduce: bool = True
     root: bool = True
+    keep_storage: bool = False
+    in_current_stream: bool = False
     divisor: float | None = None
     hook: ResultHook | None = None
+    input_function: InputFunction | None = None
     collectives: Collectives = field(default_factory=Collectives)
 
 
@@ -57,9 +61,10 @@ class Group:
             self._neighbours = ranks_of(data.neighbours(size), data.device)
 
         self.policy = options.policy
-        self.core = self.reducer = self.new_core(options.policy)
+        self._custom_replicas: CustomReplicas | None = None
+        self.core = self.reducer = self._usual_reducer = self.new_core(options.policy)
         self.core.transient = transient or options.offload is not None
-        self.shards = Shards(self.core, data.device, options.offload)
+        self.shards = Shards(self.core, data.device, options.offload, options.policy.reduce_dtype)
         self.is_replicated = self._replicas is not None
         self._collectives = Collectives()
         self.is_connected = False
@@ -67,12 +72,18 @@ class Group:
         self.leaves: list[nn.Parameter] = []
         self.is_shown = False  # the modules hold the leaves, and not the shards
         self._prefetched_at: int | None = None
+        self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
+        self._has_free_gradients = False
+        self._numbers = 0, 0
+        self._packer: Packer | None = None
+        self._arrivals: Arrivals | None = None
+        self._arrived: dict[int, torch.dtype] = {}
 
     # ---- Setting up
 
     def new_core(self, policy: MixedPrecisionPolicy | None) -> _C.Unit:
         dtypes = (None, None) if policy is None else (policy.param_dtype, policy.reduce_dtype)
-        others = self._replicas, self._neighbours
+        others = self._custom_replicas or self._replicas, self._neighbours
         param, reduce = (None if dtype is None else dtype_name(dtype) for dtype in dtypes)
         replicas, neighbours = (None if ranks is None else ranks.core for ranks in others)
         return _C.Unit(self.ranks.core, self.name, param, reduce, replicas, neighbours)
@@ -84,8 +95,8 @@ class Group:
             slot.group = weakref.ref(self)
 
     def set_name(self, name: str, model: int, units: int = 0, rename: bool = True) -> None:
-        self.name = name
-        for core in {self.core, self.reducer}:
+        self.name, self._numbers = name, (model, units)
+        for core in {self.core, self.reducer, self._usual_reducer}:
             core.set_name(name, model, units)
         if rename:
             self.shards.rename()
@@ -104,25 +115,66 @@ class Group:
             self.core.reshard_after_forward = _C.RESHARD_TO_NEIGHBOURS
         self.core.reshard_after_backward = options.reshard_after_backward
         self.core.root = options.root
-        reducer = self.reducer
-        reducer.sync, reducer.all_reduce = options.sync, options.all_reduce
-        reducer.unfinished = options.hook is not None or options.offload is not None
-        replicas = 1 if self._replicas is None else self._replicas.world
-        reducer.set_divisor(options.divisor or self.data.world * replicas)
         if options.collectives is not self._collectives:
             self._collectives = options.collectives
-            for core in {self.core, reducer}:
+            self._choose_reducer()
+            for core in {self.core, self.reducer}:
                 options.collectives.install(core, self.ranks.peers)
+        if options.input_function is not None and self._packer is None:
+            self._packer = Packer()
+        reducer = self.reducer
+        reducer.sync, reducer.all_reduce = options.sync, options.all_reduce
+        reducer.unfinished = (
+            options.hook is not None or options.offload is not None or self._has_free_gradients
+        )
+        replicas = 1 if self._replicas is None else self._replicas.world
+        reducer.set_divisor(options.divisor or self.data.world * replicas)
+
+    def _choose_reducer(self) -> None:
+        """An engine keeps its replicas for life, so a custom all-reduce needs one of its own."""
+        if self._collectives.all_reduce is None or self._replicas is None:
+            self.reducer, self._custom_replicas = self._usual_reducer, None
+        elif self._custom_replicas is None:
+            self._custom_replicas = CustomReplicas.beside(self._replicas)
+            self.reducer = self.new_core(self.policy)
+            self.reducer.set_name(self.name, *self._numbers)
+            self.shards.plan(self.reducer)
+            self.is_connected = False
+
+    def refresh(self) -> None:
+        """Catch up with whatever the user has done to the shards."""
+        self.shards.refresh()
+        if self._followed is not self.shards.dtypes:
+            self._follow_plan()
+
+    def _follow_plan(self) -> None:
+        dtypes = self.shards.dtypes
+        if self.reducer is not self._usual_reducer:
+            self.shards.plan(self.reducer)
+        undecided = [i for i, own in enumerate(dtypes) if own.sharded is None]
+        if self._arrivals is None or self._arrivals.indices != undecided:
+            self._arrivals = Arrivals(undecided) if undecided else None
+        self._has_free_gradients = any(own.is_free for own in dtypes)
+        self.obey()
+        if self.has_leaves():
+            self._set_grad_dtypes()
+        self._followed = dtypes
+
+    def _set_grad_dtypes(self) -> None:
+        assert isinstance(self.memory, Gathered)
+        self.memory.set_grad_dtypes([own.gathered for own in self.shards.dtypes])
 
     def transports(self) -> list[str]:
         """That of the shards, and then any other."""
         first = "c10d" if self._collectives.serve(self.ranks.peers) else self.ranks.transport()
-        return [first] if self._replicas is None else [first, self._replicas.transport()]
+        if self._replicas is None:
+            return [first]
+        return [first, "c10d" if self._custom_replicas else self._replicas.transport()]
 
     def connect(self) -> None:
         """Collective the first time."""
         if not self.is_connected:
-            for ranks in (self.ranks, self._replicas, self._neighbours):
+            for ranks in (self.ranks, self._custom_replicas or self._replicas, self._neighbours):
                 if ranks is not None:
                     ranks.connect()
             self.is_connected = True
@@ -135,6 +187,8 @@ class Group:
         if self.is_shown:
             self.show_shards()
         shards.refresh()
+        if self._followed is not shards.dtypes:
+            self._follow_plan()
         if shards.misplaced:
             shards.check_place(self.name)
         if self._prefetched_at is not None and self._prefetched_at != shards.version():
@@ -153,6 +207,7 @@ class Group:
         if self.memory is None or self.memory.layout is not shards.layout:
             self.memory = Gathered(shards.layout, self.data.device, self._on_gradient)
             self.leaves = self.memory.params
+            self._set_grad_dtypes()
         if starting and self.core.transient:
             shards.adopt(shards.locals(), self.core)
         return self.memory
@@ -213,14 +268,19 @@ class Group:
             if memory is not None and self.core.gathered:
                 memory.rebind()  # frees any private copies
             self.core.release()
-        if memory is not None:
+        if memory is not None and not self._options.keep_storage:
             memory.free(self.ranks.spares, self.name)
+
+    def free_storage(self) -> None:
+        if self.memory is not None:
+            self.memory.free(self.ranks.spares, self.name)
 
     # ---- Reducing
 
     def _readable(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
         if type(gradient) is not torch.Tensor:
-            gradient = self.shards.shardings[index].local_gradient(gradient)
+            reduce = self.shards.dtypes[index].reduce
+            gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
     def _all_readable(self, gradients: Gradients) -> Gradients:
@@ -230,15 +290,31 @@ class Group:
         shards = self.shards
         if not self.is_connected:
             self.connect()
+        if self._followed is not shards.dtypes:
+            self._follow_plan()
         gradients: Gradients = (None,) * len(shards.params)
         if self.has_leaves():
             gradients = shards.roster.take_gradients(self.leaves)
         if not _C.lie_plainly(gradients, PLAIN):
             gradients = self._all_readable(gradients)
+        reducer, arrivals = self.reducer, self._arrivals
+        if arrivals is not None:
+            arrivals.note(gradients)
+        if self._packer is not None:
+            function = self._options.input_function
+            gradients = self._packer.apply(function, gradients, shards, reducer.sync)
         earlier = None if self.is_replicated else self._early_totals()
-        _compat.profiled(
-            "start_reduction", self.name, self.reducer.start_reduction, gradients, earlier
-        )
+        _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients, earlier)
+        if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
+            self._arrived = arrivals.agree(r.peers for r in (self.ranks, self._replicas) if r)
+
+    def holds_gradients(self) -> bool:
+        """Whether some have yet to reach the shards, or a backward is about to bring some."""
+        reducer = self.reducer
+        reducer.sync = reducer.all_reduce = True
+        holds = reducer.owes_reduction() or reducer.reducing
+        self.obey()
+        return holds
 
     def _early_totals(self) -> Gradients | None:
         """The sharded gradients that a last stage may add to from its start, beside compute."""
@@ -255,6 +331,8 @@ class Group:
         """Wait for the stage that is open, and start the next one or deliver the results."""
         reducer, shards = self.reducer, self.shards
         if reducer.before_replicas:
+            if self._custom_replicas is not None:
+                self._custom_replicas.serve(self._collectives)
             _compat.profiled("reduce", self.name, reducer.pass_to_replicas, self._early_totals())
         elif not reducer.unfinished:
             earlier = shards.local_gradients()
@@ -267,10 +345,13 @@ class Group:
             )
             results = {index: torch.from_dlpack(capsule) for index, capsule in reduced}
             if self._options.hook is not None:
-                results = self._options.hook.apply(results, shards, self._options.policy)
-            shards.add_gradients(results)
+                results = self._options.hook.apply(results, shards)
+            shards.add_gradients(results, self._arrived)
 
     def discard_backward(self, also_unsynced: bool) -> None:
         for core in {self.core, self.reducer}:
             core.reset(also_unsynced)
+        for kept in (self._packer, self._arrivals) if also_unsynced else ():
+            if kept is not None:
+                kept.forget()
         self.shards.roster.take_gradients(self.leaves)

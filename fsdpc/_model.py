@@ -1,9 +1,13 @@
 """What the units under one root share: where a forward and a backward begin and end."""
 
+import contextlib
 import operator
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from fsdpc import _compat
 from fsdpc._call import Visit
@@ -24,17 +28,27 @@ class Model:
         self.reductions.limit = max(unit.open_reductions for unit in units)
         self.is_linked = False  # its units and ties have been looked at since they last changed
         self.is_last_backward = True
+        self.is_manual = False  # the user says when a step's backwards have ended
+        self.awaits_finalization = False  # and has yet to say so of the last one
+        self.finalization: object = None  # stands for one whose reductions nobody has waited for
         self.optimizer_event: Any = None
+        self.has_run = False  # a forward has begun at the root
+        self.stream: Any = None  # on which the last forward began
         self.lead: Unit | None = None  # the unit whose call is the outermost of a running forward
         self.unfinished: list[Unit] = []  # lists of modules, of which some have yet to run
         self.visits: dict[Visit, int] = {}  # that backward is in, and their inputs still to come
         self._backward: weakref.ref[_Backward] | None = None
+        self._cleaning = threading.RLock()
+        self._streams = torch.get_device_module(units[0].data.device)
         watch(self)
 
     # ---- Forward
 
     def begin_forward(self, lead: "Unit") -> None:
-        self.discard_failed_backward()
+        if self.finalization is not None:
+            self.refuse_while_finalizing("a forward")
+        self.has_run |= lead.options.root
+        self.stream = self._streams.current_stream()
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
@@ -60,6 +74,8 @@ class Model:
 
     def join_backward(self) -> None:
         """Have the running backward call `end_backward`, once."""
+        if (running := self._backward) is not None and running() is None:
+            self._discard_failed(running)
         if self._backward is None:
             if _compat.in_compiled_backward():
                 raise NotImplementedError(
@@ -67,9 +83,9 @@ class Model:
                     "would be lost; switch it off, and compile the model or its blocks instead"
                 )
             backward = _Backward(self, spent=not _compat.backward_keeps_graph())
-            # A failed backward drops its callback. Cleaning up there and then means that the
-            # user's `except` block already finds the shards in the model.
-            self._backward = weakref.ref(backward, lambda _: self.discard_failed_backward())
+            # A failed backward drops its callback. Cleaning up there and then means that on the
+            # CPU the user's `except` block already finds the shards in the model.
+            self._backward = weakref.ref(backward, self._discard_failed)
             _compat.call_at_end_of_backward(backward)
 
     def pass_newer_visits(self, unit: Any, time: int) -> None:
@@ -87,6 +103,16 @@ class Model:
                 visit.unit.end_backward(release=False)  # type: ignore[attr-defined]
 
     def end_backward(self, spent: bool) -> None:
+        self._start_last_reductions(spent)
+        self.reductions.finish()
+        devices.keep_freed_memory(self.units[0].data.device)
+        if self.is_manual:
+            self.awaits_finalization = True
+        elif self.is_last_backward:
+            self.free_spares()
+        self._backward = None
+
+    def _start_last_reductions(self, spent: bool) -> None:
         """Reduce what is left, in an order that is the same on every rank.
 
         It is backward's usual order, so that it also fits a rank that has reduced some already.
@@ -96,11 +122,41 @@ class Model:
         self.prefetcher.review()
         for unit in reversed(self.units):
             unit.end_backward(whole=True, spent=spent)
-        self.reductions.finish()
-        devices.keep_freed_memory(self.units[0].data.device)
-        if self.is_last_backward:
-            self.free_spares()
-        self._backward = None
+
+    # ---- Finalizing by hand
+
+    def start_finalization(self) -> object:
+        """Do what the present settings ask of a backward's end, short of the wait."""
+        self.refuse_while_finalizing("finalize_backward")
+        with self._finalizing():
+            self._start_last_reductions(spent=True)
+            for unit in self.units:
+                if unit.options.reshard_after_backward:
+                    unit.reshard()
+        self.finalization = object()
+        return self.finalization
+
+    def finish_finalization(self) -> None:
+        self.finalization, self.awaits_finalization = None, False
+        with self._finalizing():
+            self.reductions.finish()
+        self.free_spares()
+
+    @contextlib.contextmanager
+    def _finalizing(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        except BaseException:
+            self._discard(also_unsynced=False)
+            raise
+
+    def refuse_while_finalizing(self, what: str) -> None:
+        if self.finalization is not None:
+            raise RuntimeError(
+                f"the gradients of {self.units[0].name} are still being reduced; before {what}, "
+                "call wait() on the handle that finalize_backward gave"
+            )
 
     # ---- Letting go
 
@@ -109,23 +165,36 @@ class Model:
             for group in unit.groups:
                 group.ranks.spares.clear()
 
+    def is_unsettled(self) -> bool:
+        return self._backward is not None or self.finalization is not None
+
     def discard_failed_backward(self) -> None:
-        """Call this outside backward only: one that has not ended by then has failed."""
-        if self._backward is not None:
-            self._discard(also_unsynced=False)
+        """Outside backward, one that has not ended has failed. Returns when that is cleaned up."""
+        if (failed := self._backward) is not None and not _compat.in_backward():
+            self._discard_failed(failed)
+
+    def _discard_failed(self, failed: "weakref.ref[_Backward]") -> None:
+        """A device's autograd thread may get here while the user's does, or long after."""
+        with self._cleaning:
+            if self._backward is failed:
+                self._discard(also_unsynced=False)
 
     def reset(self) -> None:
-        self.forget_calls()
-        self._discard(also_unsynced=True)
+        with self._cleaning:
+            self.forget_calls()
+            self._discard(also_unsynced=True)
 
     def _discard(self, also_unsynced: bool) -> None:
-        self._backward = None
-        self.visits.clear()
-        self.reductions.forget()
-        self.prefetcher.end_pass(None)
-        for unit in self.units:
-            unit.discard_backward(also_unsynced)
-        self.free_spares()
+        try:
+            self.finalization, self.awaits_finalization = None, False
+            self.visits.clear()
+            self.reductions.forget()
+            self.prefetcher.end_pass(None)
+            for unit in self.units:
+                unit.discard_backward(also_unsynced)
+            self.free_spares()
+        finally:
+            self._backward = None  # last, because other threads take the lock only while it is set
 
 
 class _Backward:

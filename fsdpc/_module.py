@@ -6,7 +6,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NoReturn, cast
+from typing import Any, Literal, NoReturn, cast, overload
 
 import torch
 import torch.distributed as dist
@@ -14,22 +14,36 @@ import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.fsdp import FSDPModule as _TorchModule
 
-from fsdpc._collectives import ResultHook
+from fsdpc import _compat
+from fsdpc._collectives import InputFunction, ResultHook
 from fsdpc._compat import devices, fsdp2
 from fsdpc._copying import copy_module
+from fsdpc._model import Model
+from fsdpc._slots import grad_dtypes_kept
 from fsdpc._tree import unit_of, units_in
 from fsdpc._unit import Unit
+from fsdpc.experimental import reduce_scatter_input_fn_with_native_copy
 
 
 def _unit(module: object) -> Unit:
     unit = unit_of(module) if isinstance(module, nn.Module) else None
     if unit is None:
         raise ValueError(f"expected a module that fsdpc has sharded, not {type(module).__name__}")
+    unit.model.discard_failed_backward()
     return unit
 
 
 def _units(module: "FSDPModule", recurse: bool) -> list[Unit]:
-    return units_in(cast(nn.Module, module)) if recurse else [_unit(module)]
+    own = _unit(module)
+    return units_in(cast(nn.Module, module)) if recurse else [own]
+
+
+def _model_of_root(module: "FSDPModule", method: str) -> Model:
+    """A unit below a root that is never called may stand for it."""
+    unit = _unit(module)
+    if not unit.options.root and unit.model.has_run:
+        raise RuntimeError(f"call {method} on the root module, not on {unit.name}")
+    return unit.model
 
 
 class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
@@ -40,6 +54,23 @@ class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
         unit, self._unit = self._unit, None
         if unit is not None:
             unit.finish_unshard()
+
+
+class _ReductionHandle(fsdp2.GradientReductionHandle):
+    def __init__(self, model: Model) -> None:
+        self._model: Model | None = model
+        self._finalization = model.start_finalization()
+
+    def wait(self) -> None:
+        if (model := self._model) is None:
+            return
+        if model.finalization is not self._finalization:
+            raise RuntimeError(
+                "this handle was invalidated: reset_iter_state() or a failed backward has "
+                "discarded its reductions"
+            )
+        self._model = None
+        model.finish_finalization()
 
 
 class FSDPModule(_TorchModule):
@@ -86,6 +117,17 @@ class FSDPModule(_TorchModule):
         unit = _unit(self)
         unit.reshard()
         unit.model.free_spares()
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """Set whether resharding keeps the gathered parameters' memory, and so their addresses.
+
+        Their values are gathered afresh all the same.
+        """
+        for unit in _units(self, recurse):
+            unit.configure(keep_storage=bool(keep))
+            if not keep and not unit.has_copy():
+                unit.free_storage()
+                unit.model.free_spares()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -137,6 +179,58 @@ class FSDPModule(_TorchModule):
         The last one gives its working memory back; the others keep it for the next microbatch.
         """
         _unit(self).model.is_last_backward = bool(is_last_backward)
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Set whether a step's backwards end with `finalize_backward`. For the root.
+
+        While they do, `set_is_last_backward` is not heeded.
+        """
+        model = _model_of_root(self, "set_manual_backward_finalization")
+        if bool(enabled) != model.is_manual and (
+            _compat.in_backward() or model.awaits_finalization
+        ):
+            raise RuntimeError(
+                "set_manual_backward_finalization cannot change mode during backward, or after "
+                "backward starts; call finalize_backward() or reset_iter_state() first"
+            )
+        model.is_manual = bool(enabled)
+
+    @overload
+    def finalize_backward(self, *, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def finalize_backward(self, *, async_op: Literal[True]) -> fsdp2.GradientReductionHandle: ...
+    @overload
+    def finalize_backward(self, *, async_op: bool) -> fsdp2.GradientReductionHandle | None: ...
+    @_compat.hide_from_compiler
+    def finalize_backward(self, *, async_op: bool = False) -> fsdp2.GradientReductionHandle | None:
+        """End a step's backwards: reduce and reshard, as the settings now say. For the root.
+
+        With `async_op` it returns a handle. Wait on that before you use the gradients or the model.
+
+        Example::
+
+            model.set_manual_backward_finalization(True)
+            model.set_requires_gradient_sync(False)
+            for batch in microbatches:
+                model(batch).loss.backward()
+            model.set_requires_gradient_sync(True)
+            model.finalize_backward()
+        """
+        model = _model_of_root(self, "finalize_backward")
+        if model.stream is None:  # nothing has run
+            return fsdp2.GradientReductionHandle() if async_op else None
+        if not model.is_manual:
+            raise RuntimeError(
+                "finalize_backward requires manual backward finalization; call "
+                "set_manual_backward_finalization(True) before the forward"
+            )
+        if _compat.in_backward():
+            raise RuntimeError("finalize_backward must be called after backward completes")
+        handle = _ReductionHandle(model)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
 
     def set_gradient_divide_factor(self, factor: float, *, recurse: bool = False) -> None:
         """Divide the sum of the ranks' gradients by `factor`, instead of by the number of ranks.
@@ -214,16 +308,38 @@ class FSDPModule(_TorchModule):
         model = _unit(self).model
         model.reductions.limit = max(unit.open_reductions for unit in model.units)
 
-    def set_post_optim_event(self, event: torch.Event) -> None:
-        """Make the model's next forward wait for an event, such as the end of an optimizer step."""
-        if not callable(getattr(event, "wait", None)):
+    def set_post_optim_event(self, event: torch.Event | None) -> None:
+        """Make the model's next forward wait for an event, such as the end of an optimizer step.
+
+        None, which is what a CPU stream records, leaves nothing to wait for.
+        """
+        if event is not None and not callable(getattr(event, "wait", None)):
             raise TypeError(f"event must be a torch.Event, not {event!r}")
         _unit(self).model.optimizer_event = event
 
-    def _set_unshard_async_op(self, async_op: bool) -> None:
-        """No effect. In FSDP2 it moves allocations to the compute stream, where all of ours are."""
+    def set_unshard_in_current_stream(
+        self, unshard_in_current_stream: bool, *, recurse: bool = True
+    ) -> None:
+        """Set whether forward gathers a unit only when it reaches it, or is asked to prefetch it.
 
-    # ---- Collectives of the user's choice. Each puts this unit on the c10d transport.
+        A gather's memory belongs to the current stream either way.
+        """
+        for unit in _units(self, recurse):
+            unit.configure(in_current_stream=bool(unshard_in_current_stream))
+
+    def _set_unshard_async_op(self, async_op: bool) -> None:
+        self.set_unshard_in_current_stream(async_op)
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        """The stream on which gathers fetch offloaded shards: that of the model's last forward."""
+        if (stream := _unit(self).model.stream) is None:
+            raise RuntimeError(
+                "the copy-in stream is chosen at lazy initialization; ask for it after the root "
+                "module's first forward"
+            )
+        return stream  # type: ignore[no-any-return]
+
+    # ---- Collectives of the user's choice. They run on the c10d transport.
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gather by `comm`, which has torch's `AllGather` interface. It is given bytes."""
@@ -232,6 +348,42 @@ class FSDPModule(_TorchModule):
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Reduce by `comm`, which has torch's `ReduceScatter` interface. It is asked for a sum."""
         _set_custom(_unit(self), "reduce_scatter", comm)
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Sum over the replicas by `comm`, which has torch's `AllReduce` interface. None undoes it.
+
+        The shards keep their transport.
+        """
+        unit = _unit(self)
+        if comm is not None and not callable(comm):
+            raise TypeError(f"a custom all_reduce must be callable or None, unlike {comm!r}")
+        _check_one_mesh(unit, "set_custom_all_reduce")
+        groups = [group for group in unit.groups if group.shards.params]
+        if any(group.data.replica_group is None for group in groups):
+            raise ValueError(
+                f"set_custom_all_reduce requires a replication mesh, which {unit.name} lacks"
+            )
+        switches = (comm is None) != (unit.options.collectives.all_reduce is None)
+        if switches and any(group.holds_gradients() for group in groups):
+            raise RuntimeError(
+                f"{unit.name} has gradients on their way; call set_custom_all_reduce between steps"
+            )
+        _change_collectives(unit, all_reduce=comm)
+
+    def set_reduce_scatter_input_fn(
+        self, fn: InputFunction | None, /, *, recurse: bool = True
+    ) -> None:
+        """Have `fn` pack the gradients for their reduction. None leaves that to the engine.
+
+        `fn(gradients, shard_dims=..., world_size=...)` returns a function that fills a flat buffer
+        with each rank's padded shards in turn. See `fsdpc.experimental` for an example.
+        """
+        if fn is not None and not callable(fn):
+            raise TypeError(f"the input function must be a function or None, not {fn!r}")
+        if fn in (fsdp2.native_input_function, reduce_scatter_input_fn_with_native_copy):
+            fn = None  # the engine's kernel is that direct copy
+        for unit in _units(self, recurse):
+            unit.configure(input_function=fn)
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Set whether collectives use buffers from the process group's allocator, if it has one."""
@@ -291,9 +443,10 @@ class FSDPModule(_TorchModule):
         if unit.in_forward:  # it is the gathered parameters that forward means to cast
             return convert(*args, **kwargs)
         self.reshard()
-        result = convert(*args, **kwargs)
+        with grad_dtypes_kept(cast(nn.Module, self)):
+            result = convert(*args, **kwargs)
         for group in unit.groups:
-            group.shards.refresh()
+            group.refresh()
         return result
 
     def _get_fsdp_state(self) -> Any:

@@ -28,6 +28,7 @@ def watch(model: "Model") -> None:
 
 @functools.cache
 def _register_hooks() -> None:
+    register_optimizer_step_pre_hook(_settle_backwards)
     register_optimizer_step_pre_hook(_refuse_displaced_parameters)
     register_optimizer_step_post_hook(_drop_stale_copies)
     step_adam_locally(lambda param: owner_of(param) is not None)
@@ -55,6 +56,21 @@ def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
         return params
     shards = [slots[id(param)].shard if id(param) in slots else param for param in params]
     return list({id(shard): shard for shard in shards}.values())
+
+
+def _units_stepped_by(optimizer: torch.optim.Optimizer) -> set[Any]:
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    groups = {slot.group() for slot in holders_of(stepped)}
+    return {group.unit() for group in groups if group is not None} - {None}
+
+
+@_compat.hide_from_compiler
+def _settle_backwards(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Only of the optimizer's own models: another may be in a backward on another thread."""
+    if not _compat.in_backward() and any(model.is_unsettled() for model in list(_models)):
+        for model in {unit.model for unit in _units_stepped_by(optimizer)}:
+            model.discard_failed_backward()
+            model.refuse_while_finalizing("an optimizer step")
 
 
 @_compat.hide_from_compiler
@@ -86,10 +102,7 @@ def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     few = count < sum(len(model.units) for model in _models)
     if not few and not any(unit.has_copy() for unit in _live_units()):
         return
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    groups = {slot.group() for slot in holders_of(stepped)}
-    units = {group.unit() for group in groups if group is not None}
-    stale = [unit for unit in units if unit is not None and unit.has_copy()]
+    stale = [unit for unit in _units_stepped_by(optimizer) if unit.has_copy()]
     if _compat.in_backward():  # from a hook on another of a unit's parameters, or its last use
         stale = [unit for unit in stale if not unit.in_backward()]
     else:

@@ -57,7 +57,8 @@ class Prefetcher:
             guess = self._units[number]
             # A frozen unit may be a moving average, which forward itself updates through `.data`.
             average = unit.is_trainable() and not guess.is_trainable()
-            if not forward or (not average and guess.groups[0].ranks.guesses_in_forward):
+            waits = average or guess.options.in_current_stream
+            if not forward or (not waits and guess.groups[0].ranks.guesses_in_forward):
                 targets, self._guess = [guess], guess
         for target in targets:
             if target.prefetch(purpose, unit.name):

@@ -1,7 +1,6 @@
 """How one parameter is cut into shards, and how those are described as DTensors."""
 
 import contextlib
-import inspect
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,9 +9,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fsdpc._compat import dtensors
+from fsdpc._compat import dtensors, grad_dtypes
 from fsdpc._mesh import DataMesh
-from fsdpc._tensors import check_plain, is_extended
+from fsdpc._tensors import PLAIN, check_hooks, check_plain, is_extended, is_wrapper
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,11 @@ class Sharding:
     def gathered_shape(self, shard: DTensor) -> torch.Size:
         return shard.shape if self.parallel is None else self.parallel.local_shape
 
-    def local_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """A gathered parameter's gradient as a plain tensor, with other parallelisms' sums done."""
+    def local_gradient(self, gradient: torch.Tensor, reduce: torch.dtype) -> torch.Tensor:
+        """A gathered parameter's gradient as a plain tensor, with other parallelisms' sums done.
+
+        Those run in the reduce dtype, if that is wider.
+        """
         if self.parallel is None or not isinstance(gradient, DTensor):
             return gradient
         wanted = tuple(
@@ -56,7 +58,13 @@ class Sharding:
             )
         )
         if wanted != gradient.placements:
+            sums = any(
+                found.is_partial() and found != own
+                for found, own in zip(gradient.placements, wanted, strict=True)
+            )
             with torch.no_grad():
+                if sums and reduce.itemsize > gradient.itemsize:
+                    gradient = cast(DTensor, gradient.to(reduce))
                 gradient = gradient.redistribute(placements=wanted)
         return dtensors.settled(dtensors.local_of(gradient))
 
@@ -74,7 +82,7 @@ class Sharding:
     def cut(self, param: torch.Tensor, device: torch.device, copy: bool) -> DTensor:
         """This rank's shard. Without `copy` it may be a view, for the engine to adopt."""
         local = self.rows_of(_values_of(param).detach())
-        if copy or local.is_meta or is_extended(local):
+        if copy or local.is_meta or type(local) not in PLAIN or is_extended(local):
             rows, local = local, local.new_zeros(local.shape)
             local.copy_(rows)
         if not local.is_meta and local.device != device:
@@ -86,6 +94,8 @@ class Sharding:
         shard = cast(DTensor, nn.Parameter(shard, param.requires_grad))
         if offset:
             dtensors.set_local(shard, local)
+        if grad_dtypes.is_chosen(param):
+            shard.grad_dtype = param.grad_dtype
         if type(param) is nn.Parameter:
             vars(shard).update(vars(param))  # such as a mark that exempts it from weight decay
         return shard
@@ -95,8 +105,8 @@ def sharding_of(param: torch.Tensor, name: str, data: DataMesh, placement_fn: An
     local = _values_of(param)
     dim, data = _ask(placement_fn, param, name, data)
     if is_extended(local):
-        _check_extended(local, name, dim, data.world)
-    else:
+        check_hooks(local, name)
+    elif type(local) in PLAIN or not is_wrapper(local):  # which may yet be given the hooks
         check_plain(local.detach(), "parameter", name)
     if isinstance(param, DTensor):
         if param.device_mesh.device_type != data.mesh.device_type:
@@ -120,20 +130,6 @@ def _values_of(param: torch.Tensor) -> torch.Tensor:
         return local
     is_label = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return local.as_subclass(torch.Tensor) if is_label else local
-
-
-def _check_extended(local: Any, name: str, dim: int, world: int) -> None:
-    signature = inspect.signature(local.fsdp_pre_all_gather)
-    if len(signature.parameters) not in (1, 5):
-        raise TypeError(
-            f"the fsdp_pre_all_gather of {name} must take (mesh) or (mesh, outer_size, "
-            f"outer_stride, module, mp_policy), not {signature}"
-        )
-    if dim and local.shape[dim] % world:
-        raise NotImplementedError(
-            f"{name} is a {type(local).__name__}, which can be sharded unevenly only on dimension "
-            f"0, but {world} ranks do not divide dimension {dim} of {tuple(local.shape)}"
-        )
 
 
 def _ask(placement_fn: Any, param: torch.Tensor, name: str, data: DataMesh) -> tuple[int, DataMesh]:

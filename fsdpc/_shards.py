@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc import _C, _compat
 from fsdpc._compat import devices, dtensors, gradients
 from fsdpc._gathered import Layout
+from fsdpc._grad_dtypes import GradientDtypes, gradient_dtypes, planned_grad_dtype
 from fsdpc._slots import Slot
 from fsdpc._tensors import dtype_name, readable
 
@@ -20,13 +21,19 @@ class Shards:
     names: list[str]
     trainable: list[bool]  # as last planned
     layout = Layout(0, [], [], [])  # the same object for as long as it holds
+    dtypes: list[GradientDtypes]  # a new list with every plan
     misplaced: list[str]  # what is not on the device where the shards belong
 
     def __init__(
-        self, core: _C.Unit, device: torch.device, offload: CPUOffloadPolicy | None
+        self,
+        core: _C.Unit,
+        device: torch.device,
+        offload: CPUOffloadPolicy | None,
+        reduce_dtype: torch.dtype | None,
     ) -> None:
         """Unless `core` is transient, the shards move into its flat buffer."""
         self._core, self._device, self._offload = core, device, offload
+        self._reduce_dtype = reduce_dtype
         self.home = device if offload is None else torch.device("cpu")
         self.was_rebound = False
         self.stand_ins: list[Any] | None = None  # while set, the modules hold these
@@ -45,9 +52,13 @@ class Shards:
         self.shardings = [tied[0].sharding for tied in self.slots_of]
         self.names = [tied[0].name for tied in self.slots_of]
         self._planned_for: object = None
+        self._enrol()
+
+    def _enrol(self) -> None:
+        """A roster watches for changes to the `grad_dtype` that each shard has when it is made."""
         places = tuple(
             (slot.table, slot.key, slot.put if slot.is_watched else None, index)
-            for slot, index in zip(slots, self.index_of_slot, strict=True)
+            for slot, index in zip(self.slots, self.index_of_slot, strict=True)
         )
         self.roster = _C.Roster(tuple(self.params), places, gradients.TORCH)
 
@@ -102,8 +113,21 @@ class Shards:
         core, shards, settings = self._core, self.locals(), self._settings()
         self._planned_for = None
         self.trainable = [param.requires_grad for param in self.params]
+        for slot in self.slots:
+            if slot.has_grad_dtype or slot.shard.grad_dtype is not slot.shard.dtype:
+                slot.keep_grad_dtype(slot.shard)
+        self._enrol()
         if (layout := self.plan(core)) != self.layout:
             self.layout = layout
+        self.dtypes = [
+            gradient_dtypes(param, getattr(torch, compute), self._reduce_dtype)
+            for param, (_, compute) in zip(self.params, layout.places, strict=True)
+        ]
+        self._gradient_specs = {
+            i: dtensors.spec_in(param, own.sharded)
+            for i, (param, own) in enumerate(zip(self.params, self.dtypes, strict=True))
+            if own.sharded is not None and own.sharded is not param.dtype
+        }
         # Shards that are elsewhere, as on the meta device, are adopted once they arrive.
         self.misplaced = [
             f"{name} is on {shard.device}"
@@ -134,6 +158,7 @@ class Shards:
                     dtype_name(shards[i].dtype),
                     next(filter(None, map(Slot.compute_dtype, tied)), None) if overrides else None,
                     self.trainable[i],
+                    _planned_gradient(self.params[i]),
                 )
                 for i, tied in enumerate(self.slots_of)
             )
@@ -183,20 +208,37 @@ class Shards:
 
     def receive_gradients(self, reduced: list[tuple[int, Any]]) -> None:
         """Take the engine's finished results."""
-        if hooked := self.roster.deliver(reduced):
+        hooked = self.roster.deliver(reduced)
+        if specs := self._gradient_specs:  # the roster has given each its parameter's
+            found: Any = self.roster.gradients()
+            for index, result in reduced:
+                if result is not None and index in specs:
+                    dtensors.set_spec(found[index], specs[index])
+        if hooked:
             gradients.run_hooks(hooked)
 
-    def add_gradients(self, results: dict[int, torch.Tensor]) -> None:
-        """Take results that have yet to be cast, moved and accumulated."""
+    def add_gradients(
+        self, results: dict[int, torch.Tensor], arrived: dict[int, torch.dtype]
+    ) -> None:
+        """Take results that have yet to be cast, moved and accumulated.
+
+        `arrived` gives the dtypes of those for which neither the user nor the policy has set one.
+        """
         earlier = self.local_gradients()
         for index, result in results.items():
             param, total = self.params[index], earlier[index]
-            result = result.to(self.home, param.dtype, copy=True)
+            dtype = self.dtypes[index].sharded or arrived.get(index, param.dtype)
+            result = result.to(self.home, dtype, copy=True)
             if total is None:
-                param.grad = dtensors.wrap_like(param, result)
+                param.grad = dtensors.wrap_gradient(param, result)
             else:
                 total += result
         gradients.run_hooks([self.params[index] for index in results])
+
+
+def _planned_gradient(param: DTensor) -> str | None:
+    dtype = planned_grad_dtype(param)
+    return None if dtype is param.dtype else dtype_name(dtype)
 
 
 def _replacement(slot: Slot) -> DTensor:
@@ -221,5 +263,5 @@ def _local_gradient(param: DTensor, grad: torch.Tensor, name: str) -> torch.Tens
     local = dtensors.local_of(grad)
     dense = readable(local, "the sharded gradient of", name)
     if dense is not local:
-        param.grad = dtensors.wrap_like(param, dense)
+        param.grad = dtensors.wrap_gradient(param, dense)
     return dense

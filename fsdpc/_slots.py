@@ -1,6 +1,8 @@
 """The places where modules hold sharded parameters, and what has been held there before."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdpc import _compat
+from fsdpc._compat import grad_dtypes
 from fsdpc._sharding import Sharding
 from fsdpc._tensors import dtype_name
 
@@ -38,6 +41,7 @@ class Slot:
         self.is_watched = type(module).__setattr__ is not nn.Module.__setattr__
         self.tied_at_load: list[Slot] = []
         self.is_borrowed = False  # its shard lies in another unit's flat buffer
+        self._grad_dtype: tuple[torch.dtype | None] | None = None  # as the user last chose it
 
     def put(self, param: torch.Tensor) -> None:
         if self.is_watched and (module := self.module()) is not None:
@@ -50,6 +54,20 @@ class Slot:
         stats = getattr(self.module(), "running_mean", None) if self.is_norm else None
         dtype = self.dtype or (None if stats is None else stats.dtype)
         return None if dtype is None else dtype_name(dtype)
+
+    def keep_grad_dtype(self, param: torch.Tensor) -> None:
+        """Note the `grad_dtype` that was chosen for a parameter here, or else give it the last one.
+
+        Torch drops it whenever it rebuilds a DTensor parameter, as `.to()` and a load may.
+        """
+        if grad_dtypes.is_chosen(param):
+            self._grad_dtype = (param.grad_dtype,)
+        elif self._grad_dtype is not None:
+            grad_dtypes.choose(param, *self._grad_dtype)
+
+    @property
+    def has_grad_dtype(self) -> bool:
+        return self._grad_dtype is not None
 
     def count_holders(self) -> int:
         """How many slots of any unit hold this one's shard, or once did."""
@@ -95,6 +113,28 @@ def successor_of(param: torch.Tensor) -> Slot | None:
     """The slot from which `fully_shard`, or a later assignment, has displaced this parameter."""
     entry = _successors.get(param)
     return None if entry is None else entry[0]()
+
+
+@contextlib.contextmanager
+def grad_dtypes_kept(module: nn.Module) -> Iterator[None]:
+    """For a module's conversion. A gradient of a chosen dtype only follows its shard's device."""
+    slots = [slot for layer in module.modules() for slot in slots_of(layer)]
+    gradients = []
+    for slot in slots:
+        if isinstance(shard := slot.table.get(slot.key), DTensor):
+            slot.keep_grad_dtype(shard)
+            if slot.has_grad_dtype and shard.grad is not None:
+                gradients.append((shard, shard.grad))
+                shard.grad = None
+    try:
+        yield
+    finally:
+        for slot in slots:
+            if slot.has_grad_dtype and isinstance(shard := slot.table.get(slot.key), DTensor):
+                slot.keep_grad_dtype(shard)
+        for shard, gradient in gradients:
+            if shard.is_meta or not gradient.is_meta:
+                shard.grad = gradient.to(shard.device)
 
 
 def has_fresh_gradient(param: torch.Tensor) -> bool:

@@ -24,8 +24,11 @@ def register_hooks(module: nn.Module) -> None:
 
 def _reshard(module: nn.Module, *_: Any) -> None:
     for slot in slots_of(module):
-        group = slot.group()
-        if group is not None and (group.core.gathered or group.core.gathering):
+        if (group := slot.group()) is None:
+            continue
+        if (unit := group.unit()) is not None:
+            unit.model.discard_failed_backward()
+        if group.core.gathered or group.core.gathering:
             group.reshard()
 
 
@@ -36,6 +39,7 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         held, value = slot.table.get(slot.key), state.get(prefix + slot.key)
         if not isinstance(held, DTensor):
             continue
+        slot.keep_grad_dtype(held)
         group = slot.group()
         tied = group.shards.ties.get(slot, ()) if group is not None else ()
         slot.tied_at_load = [other for other in tied if other.table.get(other.key) is held]
@@ -54,3 +58,5 @@ def _after_load(module: nn.Module, *_: Any) -> None:
         tied, slot.tied_at_load = slot.tied_at_load, []
         for other in tied:
             other.put(slot.table[slot.key])
+        if slot.has_grad_dtype and isinstance(held := slot.table.get(slot.key), DTensor):
+            slot.keep_grad_dtype(held)

@@ -30,6 +30,7 @@ class UnitSummary:
     shard_bytes: int
     gradient_bytes: int  # of the shards' gradients
     gathered_bytes: int
+    grad_dtypes: tuple[torch.dtype, ...] = ()  # of the shards' gradients
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,17 @@ def summary(model: nn.Module) -> Summary:
     for unit in units:
         for group in unit.groups:
             if not group.is_shown:
-                group.shards.refresh()
+                group.refresh()
     rows = tuple(map(_describe, units))
     shards, gradients = sum(r.shard_bytes for r in rows), sum(r.gradient_bytes for r in rows)
-    parts = shards, gradients, 2 * gradients, _unsharded_bytes(model, units), _working_bytes(units)
+    moments = 2 * sum(map(_trainable_bytes, (group for unit in units for group in unit.groups)))
+    parts = shards, gradients, moments, _unsharded_bytes(model, units), _working_bytes(units)
     return Summary(rows, *parts, sum(parts))
 
 
 def _describe(unit: Unit) -> UnitSummary:
     parameters = trainable = padding = shard_bytes = gradient_bytes = 0
-    master, compute, reduce = [], [], []
+    master, compute, reduce, grad = [], [], [], []
     for group in unit.groups:
         shards = group.shards
         for i, (reduce_dtype, largest, _) in enumerate(group.reducer.params):
@@ -102,7 +104,8 @@ def _describe(unit: Unit) -> UnitSummary:
             compute.append(getattr(torch, shards.layout.places[i][1]))
             if shards.trainable[i]:
                 trainable += count
-                gradient_bytes += largest * param.itemsize
+                grad.append(shards.dtypes[i].sharded or compute[-1])
+                gradient_bytes += largest * grad[-1].itemsize
                 reduce.append(getattr(torch, reduce_dtype))
     return UnitSummary(
         unit.name,
@@ -116,7 +119,13 @@ def _describe(unit: Unit) -> UnitSummary:
         shard_bytes,
         gradient_bytes,
         sum(group.shards.layout.nbytes for group in unit.groups),
+        _distinct(grad),
     )
+
+
+def _trainable_bytes(group: Group) -> int:
+    rows = zip(group.shards.params, group.shards.trainable, group.reducer.params, strict=True)
+    return sum(largest * param.itemsize for param, trainable, (_, largest, _) in rows if trainable)
 
 
 def _distinct(dtypes: Iterable[torch.dtype]) -> tuple[torch.dtype, ...]:
@@ -150,7 +159,7 @@ def _working_bytes(units: list[Unit]) -> int:
     for unit in units:
         gathered = sum(group.shards.layout.nbytes for group in unit.groups)
         gradients, staging = map(sum, zip(*map(_backward_bytes, unit.groups), strict=True))
-        stays = unit.options.root or unit.stays_gathered()
+        stays = unit.options.root or unit.stays_gathered() or unit.options.keep_storage
         lasting += stays * gathered + unit.options.root * gradients
         in_use = (not stays) * gathered + (not unit.options.root) * gradients
         passing = max(passing, in_use + staging)
@@ -163,6 +172,7 @@ def _backward_bytes(group: Group) -> tuple[int, int]:
     gradients, staging = 0, layout.nbytes
     for i, (reduce_dtype, _, _) in enumerate(group.reducer.params):
         count = layout.shapes[i].numel() * group.shards.trainable[i]
-        gradients += count * getattr(torch, layout.places[i][1]).itemsize
+        arriving = group.shards.dtypes[i].gathered or getattr(torch, layout.places[i][1])
+        gradients += count * arriving.itemsize
         staging += count * getattr(torch, reduce_dtype).itemsize
     return gradients, 0 if group.transports()[0] in ("shm", "none") else staging

@@ -1,6 +1,8 @@
 """What the engine needs of a tensor, beyond what DLPack can tell it."""
 
+import inspect
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -16,6 +18,11 @@ def strides_of(shape: torch.Size) -> tuple[int, ...]:
     return torch.empty(shape, device="meta").stride()
 
 
+def padded_chunk_shape(shape: torch.Size, dim: int, world: int) -> torch.Size:
+    """The shape of the largest shard."""
+    return torch.Size(-(-n // world) if d == dim else n for d, n in enumerate(shape))
+
+
 def is_extended(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that says itself what to gather."""
     has = [hasattr(tensor, f"fsdp_{when}_all_gather") for when in ("pre", "post")]
@@ -25,6 +32,24 @@ def is_extended(tensor: torch.Tensor) -> bool:
             "fsdp_post_all_gather, or neither"
         )
     return has[0]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def check_hooks(tensor: Any, name: str) -> int:
+    """Refuse a subclass that cannot say what to gather. Returns how many arguments it wants."""
+    if not is_extended(tensor):
+        check_plain(tensor, "parameter", name)
+    signature = inspect.signature(tensor.fsdp_pre_all_gather)
+    if len(signature.parameters) not in (1, 5):
+        raise TypeError(
+            f"the fsdp_pre_all_gather of {name} must take (mesh) or (mesh, outer_size, "
+            f"outer_stride, module, mp_policy), not {signature}"
+        )
+    return len(signature.parameters)
 
 
 def check_plain(tensor: torch.Tensor, role: str, name: str) -> None:

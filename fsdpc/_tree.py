@@ -32,6 +32,8 @@ def sharded_units(model: nn.Module, caller: str) -> list["Unit"]:
     inside = units_in(model)
     groups = (slot.group() for module in model.modules() for slot in slots_of(module))
     owners = {group.unit() for group in groups if group is not None} - {None, *inside}
+    for unit in (*owners, *inside):
+        unit.model.discard_failed_backward()
     if not inside and not owners:
         raise ValueError(
             f"nothing in {type(model).__name__} is sharded by fsdpc; call {caller} after "
@@ -60,7 +62,7 @@ def link(root: "Unit", at_use: bool = False) -> None:
     model = before if before is not None and before.units == list(chains) else Model(list(chains))
     if before is not None:
         model.is_last_backward = before.is_last_backward
-        model.optimizer_event = before.optimizer_event
+        model.optimizer_event, model.is_manual = before.optimizer_event, before.is_manual
     model.is_linked = at_use
     for unit in chains:
         if unit is not root:

@@ -17,7 +17,7 @@ from fsdpc._group import Group, Options
 from fsdpc._mesh import DataMesh
 from fsdpc._model import Model
 from fsdpc._slots import Slot
-from fsdpc._tensors import is_extended
+from fsdpc._tensors import is_extended, is_wrapper
 from fsdpc._tree import layers_holding, link
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -193,6 +193,11 @@ class Unit:
         for group in self.groups:
             group.reshard()
 
+    def free_storage(self) -> None:
+        """That of a copy which has been given up."""
+        for group in self.groups:
+            group.free_storage()
+
     # ---- Forward
 
     @property
@@ -214,6 +219,7 @@ class Unit:
             self._forget_dead_calls(module)
         device = None
         if self.model.lead is None and not recomputing:
+            self.model.discard_failed_backward()
             self._link_if_needed()
             self.model.begin_forward(self)
             device = devices.input_device(self.data.device)
@@ -247,7 +253,7 @@ class Unit:
 
     def _finish_call(self, output: Any, dtype: torch.dtype | None) -> Any:
         call = self._calls[-1] if self._calls else Call(None, None)
-        copies = [g.memory.flat for g in self.groups if g.memory is not None and g.core.gathered]
+        copies = [c for g in self.groups if g.memory and g.core.gathered for c in g.memory.copies]
         return call.leave(output, dtype if self.casts else None, copies, self.is_trainable)
 
     @_compat.hide_from_compiler
@@ -428,7 +434,8 @@ def _has_copy(group: Group) -> bool:
 
 
 def _group_key(slot: Slot) -> tuple[Any, Any, str]:
-    data, extended = slot.sharding.data, is_extended(dtensors.local_of(slot.shard))
+    data, local = slot.sharding.data, dtensors.local_of(slot.shard)
+    extended = is_extended(local) or is_wrapper(local)
     kind = "extended" if extended else "borrowed" if slot.is_borrowed else "plain"
     return data.shard_group, data.replica_group, kind
 

@@ -140,6 +140,9 @@ class Oracle:
 
     def __init__(self, model, world):
         self.model = copy.deepcopy(model)
+        for original, p in zip(model.parameters(), self.model.parameters(), strict=True):
+            if original.grad_dtype is not original.dtype:  # which a copy loses
+                p.grad_dtype = original.grad_dtype
         self.replicas = [copy.deepcopy(model) for _ in range(world)]
         self.rules = {}
         self.greatest = {}  # by name: the most that an unchecked gradient may be, if not .grad
@@ -173,6 +176,9 @@ class Oracle:
             p.grad = None
             p.data = master.detach().to(rule.compute, copy=True).to(rule.recast or rule.compute)
             p.requires_grad_(master.requires_grad)
+            if p.is_floating_point():  # only the reduce dtype may round a gradient
+                is_wide = p.dtype.itemsize > (rule.reduce or master.grad_dtype).itemsize
+                p.grad_dtype = p.dtype if is_wide or p.dtype is rule.reduce else None
         return self.replicas[rank]
 
     def backward(self, loss, index):

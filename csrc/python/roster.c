@@ -17,16 +17,18 @@ enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, HOOKS, TORCH_ITEMS };
 typedef struct roster {
     PyVarObject ob_base;
     PyObject *shards, *torch, *given; // tuples; the last keeps the places' objects alive
+    PyObject *grad_dtypes;            // of the shards, when the roster was made
     place places[];
 } roster;
 
 static struct {
-    PyObject *requires_grad, *grad, *enter, *exit, *keywords;
+    PyObject *requires_grad, *grad, *grad_dtype, *enter, *exit, *keywords;
 } names;
 
 static bool make_names(void) {
     return names.keywords || ((names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
                               (names.grad = PyUnicode_InternFromString("grad")) &&
+                              (names.grad_dtype = PyUnicode_InternFromString("grad_dtype")) &&
                               (names.enter = PyUnicode_InternFromString("__enter__")) &&
                               (names.exit = PyUnicode_InternFromString("__exit__")) &&
                               (names.keywords = PyTuple_Pack(1, names.requires_grad)));
@@ -72,6 +74,20 @@ static bool end_quiet(PyObject *context) {
     return ok && !type;
 }
 
+// A tuple of one attribute of every shard.
+static PyObject *read_each(const roster *self, PyObject *name) {
+    PyObject *found = PyTuple_New(count_of(self)), *quiet = found ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL;
+    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
+        PyObject *value = PyObject_GetAttr(shard_of(self, i), name);
+        PyTuple_SET_ITEM(found, i, value);
+        ok = value != NULL;
+    }
+    if (!end_quiet(quiet))
+        Py_CLEAR(found);
+    return found;
+}
+
 // ---- What the user may have changed. The functions that give an int give -1 with an exception.
 
 static int holds(const place *at, PyObject *value) {
@@ -107,6 +123,12 @@ static bool set_trainable(PyObject *tensor, bool flag) {
     return PyObject_SetAttr(tensor, names.requires_grad, flag ? Py_True : Py_False) == 0;
 }
 
+static bool keeps_grad_dtype(const roster *self, Py_ssize_t index) {
+    PyObject *dtype = PyObject_GetAttr(shard_of(self, index), names.grad_dtype);
+    bool same = dtype == PyTuple_GET_ITEM(self->grad_dtypes, index);
+    return succeeded(dtype) && same;
+}
+
 static PyObject *is_as_planned(roster *self, PyObject *object) {
     if (!Py_IS_TYPE(object, &fsdpc_py_unit_type))
         return PyErr_Format(PyExc_TypeError, "expected a Unit");
@@ -118,7 +140,8 @@ static PyObject *is_as_planned(roster *self, PyObject *object) {
         PyTuple_SET_ITEM(locals, i, local);
         int trainable = local ? is_trainable(shard_of(self, i)) : -1;
         const fsdpc_plan *plan = core->unit.plan;
-        same = plan->count == count_of(self) && trainable == plan->params[i].spec.trainable;
+        same = plan->count == count_of(self) && trainable == plan->params[i].spec.trainable &&
+               keeps_grad_dtype(self, i);
     }
     bool ok = end_quiet(quiet);
     if (ok && same)
@@ -197,17 +220,11 @@ static PyObject *take_gradients(roster *self, PyObject *leaves) {
 }
 
 static PyObject *gradients(roster *self, PyObject *unused) {
-    PyObject *found = PyTuple_New(count_of(self)), *quiet = found ? begin_quiet(self) : NULL;
-    bool ok = quiet != NULL, any = false;
-    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
-        PyObject *gradient = PyObject_GetAttr(shard_of(self, i), names.grad);
-        PyTuple_SET_ITEM(found, i, gradient);
-        ok = gradient != NULL;
-        any |= gradient != Py_None;
-    }
-    PyObject *result = end_quiet(quiet) ? Py_NewRef(any ? found : Py_None) : NULL;
-    Py_XDECREF(found);
-    return result;
+    PyObject *found = read_each(self, names.grad);
+    for (Py_ssize_t i = 0; found && i < count_of(self); i++)
+        if (PyTuple_GET_ITEM(found, i) != Py_None)
+            return found;
+    return fsdpc_py_none_if(succeeded(found));
 }
 
 static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
@@ -275,10 +292,10 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
              PyArg_ParseTuple(item, "OOOn", &at->table, &at->key, &at->put, &at->index) &&
              at->index >= 0 && at->index < count_of(self);
     }
-    if (!ok) {
-        Py_CLEAR(self);
+    if (!ok)
         PyErr_SetString(PyExc_TypeError, "expected shards, their places, and torch's parts");
-    }
+    if (!ok || !(self->grad_dtypes = read_each(self, names.grad_dtype)))
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -288,6 +305,7 @@ static int traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(self->shards);
     Py_VISIT(self->given);
     Py_VISIT(self->torch);
+    Py_VISIT(self->grad_dtypes);
     return 0;
 }
 
@@ -297,6 +315,7 @@ static void destroy(PyObject *object) {
     Py_XDECREF(self->shards);
     Py_XDECREF(self->given);
     Py_XDECREF(self->torch);
+    Py_XDECREF(self->grad_dtypes);
     Py_TYPE(object)->tp_free(object);
 }
 

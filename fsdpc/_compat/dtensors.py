@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -57,6 +57,21 @@ def wrap(
 def wrap_like(model: DTensor, local: torch.Tensor) -> DTensor:
     # DTensor's __init__ does nothing, and costs more than its __new__.
     return DTensor.__new__(DTensor, local, model._spec, requires_grad=False)
+
+
+def spec_in(model: DTensor, dtype: torch.dtype) -> DTensorSpec:
+    """What describes a tensor that is sharded like `model`, but has this dtype."""
+    spec = model._spec
+    meta = TensorMeta(spec.shape, spec.stride, dtype)
+    return spec if spec.tensor_meta == meta else replace(spec, tensor_meta=meta)
+
+
+def wrap_gradient(param: DTensor, local: torch.Tensor) -> DTensor:
+    return DTensor.__new__(DTensor, local, spec_in(param, local.dtype), requires_grad=False)
+
+
+def set_spec(tensor: DTensor, spec: DTensorSpec) -> None:
+    tensor._spec = spec
 
 
 local_of: Callable[[DTensor], torch.Tensor] = operator.attrgetter("_local_tensor")

@@ -1,7 +1,9 @@
 """What torch and its neighbours reach for inside FSDP2, given for an fsdpc module."""
 
+import importlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,13 +21,49 @@ _OWNER = fully_shard.__wrapped__  # type: ignore[attr-defined]
 register_forward_method = _fully_shard.register_fsdp_forward_method
 
 
+class _ReductionHandle:
+    """What `finalize_backward(async_op=True)` returns. For a torch that lacks its own class."""
+
+    def wait(self) -> None:
+        """Wait until the shards have their gradients."""
+
+
+@dataclass(eq=False)
+class _AllGatherInput:
+    """A tensor that `fsdp_pre_all_gather` wants joined along `dim`. For a torch without the class.
+
+    Example::
+
+        return (AllGatherInput(values, dim=1), AllGatherInput(scales, dim=0)), None
+    """
+
+    tensor: torch.Tensor
+    dim: int = field(kw_only=True)
+
+
+try:
+    _experimental = importlib.import_module("torch.distributed.fsdp.experimental")
+except ImportError:
+    _experimental = sys.modules["torch.distributed.fsdp"]  # which has none of its names
+
+if TYPE_CHECKING:
+    GradientReductionHandle = _ReductionHandle
+    AllGatherInput = _AllGatherInput
+else:
+    GradientReductionHandle = getattr(
+        torch.distributed.fsdp, "GradientReductionHandle", _ReductionHandle
+    )
+    AllGatherInput = getattr(_experimental, "AllGatherInput", _AllGatherInput)
+native_input_function = getattr(_experimental, "reduce_scatter_input_fn_with_native_copy", None)
+
+
 class State:
     """Stands for FSDP2's state, its context and its parameter groups at once."""
 
-    _comm_ctx = None  # for torch's share_comm_ctx: models on one process group always share
-
     def __init__(self, unit: "Unit") -> None:
         self.unit = unit
+        # A pipeline defers its wait for a reduction only if each stage has one of its own.
+        self._comm_ctx = object()
 
     # For torch's register_fsdp_forward_method.
 
@@ -38,7 +76,7 @@ class State:
         finally:
             self.unit.close_call(module)
 
-    # For torch.distributed.pipelining, which ends a step's backwards by hand.
+    # For torch.distributed.pipelining, which up to torch 2.14 ends a step's backwards by hand.
 
     @property
     def _state_ctx(self) -> "State":

@@ -29,6 +29,7 @@ NAMES = {
         nn.modules.batchnorm._NormBase
         Tensor._backward_hooks
         Tensor._base
+        Tensor._make_wrapper_subclass
         Tensor._post_accumulate_grad_hooks
         Tensor._version
         UntypedStorage._cdata
@@ -75,5 +76,5 @@ def check() -> None:
     if missing:
         raise ImportError(
             f"this version of fsdpc cannot run on torch {torch.__version__}, which lacks "
-            f"{', '.join(missing)}; upgrade fsdpc, or install a torch from 2.11 to 2.14"
+            f"{', '.join(missing)}; upgrade fsdpc, or install a torch from 2.11 to 2.16"
         )

@@ -5,11 +5,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed.fsdp as torch_fsdp
+from features import needs_mesh_per_parameter
 from ranks import on_ranks
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+from torch.distributed.fsdp._fully_shard import _fsdp_common as torchs
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from fsdpc import DataParallelMeshDims, FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -94,14 +95,20 @@ def test_meshes_that_do_not_go_together_are_refused(rank, world):
 
     grid = {"mesh": mesh["a", "c"], "reshard_after_forward": 4}
     assert_refused(two_layers(), ValueError, "shard group, which is 2", **grid)
-    own = ShardPlacementResult(None, FSDPMeshInfo(mesh["a"], 0))
-    options = {"shard_placement_fn": lambda p: own, "reshard_after_forward": 4}
-    assert_refused(two_layers(), ValueError, "shard group, which is 2", **options)
 
     model = two_layers()
     model[1].weight = model[0].weight
     fully_shard(model[0], mesh=mesh["a"])
     assert_refused(model[1], ValueError, "tied to .* another mesh", mesh=line)
+
+
+@needs_mesh_per_parameter
+@on_ranks(2)
+def test_the_neighbours_must_divide_a_parameters_own_mesh(rank, world):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("a", "b"))
+    own = torchs.ShardPlacementResult(None, torchs.FSDPMeshInfo(mesh["a"], 0))
+    options = {"shard_placement_fn": lambda p: own, "reshard_after_forward": 2}
+    assert_refused(two_layers(), ValueError, "shard group, which is 1", **options)
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from features import needs_symmetric_memory
 from meshes import AllGather, ReduceScatter, assert_trains_like_fsdp2, mesh_of
 from oracle import BF16, FP16, FP32, CloseTwins, Twins, batch_loss
 from ranks import on_ranks
@@ -110,6 +111,7 @@ def test_the_process_groups_allocator_can_be_turned_on_and_off(rank, world, monk
         twins.model.set_allocate_memory_from_process_group_for_comm(True)
 
 
+@needs_symmetric_memory
 @on_ranks(2)
 def test_symmetric_memory_goes_through_torchs_collectives(rank, world, monkeypatch):
     """Those are replaced here, since they need NVLink."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from features import needs_mesh_per_parameter
 from meshes import assert_trains_like_fsdp2, mesh_of
 from oracle import BF16, FP32, CloseTwins, Twins, assert_same, batch, batch_loss
 from ranks import on_ranks
@@ -66,6 +67,7 @@ def sharded_mixture(library, dense, sparse, **options):
 
 
 @pytest.mark.slow
+@needs_mesh_per_parameter
 @on_ranks(4)
 def test_experts_can_have_a_mesh_of_their_own_within_a_unit(rank, world):
     dense, sparse = mesh_of(data=4), mesh_of(shards=2, experts=2)
@@ -89,6 +91,7 @@ def test_experts_can_have_a_mesh_of_their_own_within_a_unit(rank, world):
 
 
 @pytest.mark.slow
+@needs_mesh_per_parameter
 @on_ranks(4)
 def test_a_parameters_own_mesh_may_replicate(rank, world):
     grid = mesh_of(replicas=2, shards=2)

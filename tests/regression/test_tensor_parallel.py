@@ -4,11 +4,12 @@ import functools
 
 import pytest
 import torch
+from features import needs_fsdp2_with_mesh_dims, needs_mesh_per_parameter
 from meshes import assert_trains_like_fsdp2, mesh_of, one_backward
 from oracle import BF16, FP32, FP32_ROUNDING, assert_same, batch, batch_loss, score
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+from torch.distributed.fsdp._fully_shard import _fsdp_common as torchs
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -125,6 +126,7 @@ def placed(mesh, on_data, on_tensor):
 
 
 @pytest.mark.slow
+@needs_fsdp2_with_mesh_dims
 @on_ranks(4)
 def test_dp_mesh_dims_serves_a_model_that_computes_on_dtensors(rank, world):
     mesh = mesh_of(data=2, tensor=2)
@@ -181,6 +183,7 @@ class OnWholeMesh(nn.Module):
     ],
     ids="-".join,
 )
+@needs_fsdp2_with_mesh_dims
 @on_ranks(4)
 def test_dp_mesh_dims_agrees_with_fsdp2(rank, world, sizes, dims):
     mesh = mesh_of(**sizes)
@@ -192,6 +195,8 @@ def test_dp_mesh_dims_agrees_with_fsdp2(rank, world, sizes, dims):
     assert_trains_like_fsdp2(build, rank, accumulate if mesh.ndim == 2 else one_backward)
 
 
+@needs_fsdp2_with_mesh_dims
+@needs_mesh_per_parameter
 @on_ranks(4)
 def test_dp_mesh_dims_goes_with_a_mesh_per_parameter(rank, world):
     dense, sparse = mesh_of(a=2, b=2), mesh_of(c=2, tensor=2)
@@ -199,10 +204,10 @@ def test_dp_mesh_dims_goes_with_a_mesh_per_parameter(rank, world):
     def build(library):
         model = nn.Sequential(OnWholeMesh(dense), nn.ConstantPad1d((0, 1), 1), OnWholeMesh(sparse))
         dims = library.DataParallelMeshDims
-        info = FSDPMeshInfo(sparse["c"], 0, dp_mesh_dims=dims(shard="c"), spmd_mesh=sparse)
+        info = torchs.FSDPMeshInfo(sparse["c"], 0, dp_mesh_dims=dims(shard="c"), spmd_mesh=sparse)
 
         def place(p):
-            return ShardPlacementResult(None, info) if p.device_mesh is sparse else None
+            return torchs.ShardPlacementResult(None, info) if p.device_mesh is sparse else None
 
         options = {"dp_mesh_dims": dims(shard=("a", "b")), "shard_placement_fn": place}
         return library.fully_shard(model, mesh=dense, **options)
@@ -211,6 +216,7 @@ def test_dp_mesh_dims_goes_with_a_mesh_per_parameter(rank, world):
 
 
 @pytest.mark.slow
+@needs_fsdp2_with_mesh_dims
 @on_ranks(4)
 def test_dtensor_parameters_can_be_resharded_to_neighbours(rank, world):
     mesh = mesh_of(data=4, tensor=1)

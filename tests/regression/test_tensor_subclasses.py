@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import Experts, Stack, mlp
 
 import fsdpc
+from fsdpc.experimental import AllGatherInput
 
 
 class Wrapper(torch.Tensor):
@@ -236,15 +237,19 @@ def test_a_subclass_that_breaks_the_protocol_is_named(rank, world):
         model = with_weights_of(type("Odd", (base,), methods), nn.Linear(5, 4))
         fsdpc.fully_shard(model, **options)(torch.ones(5))
 
-    columns = {"shard_placement_fn": lambda p: Shard(-1)}
     with pytest.raises(NotImplementedError, match="weight is a Odd; a tensor subclass must define"):
         weight_of({}, Wrapper)
     with pytest.raises(ValueError, match="both"):
         weight_of({"fsdp_pre_all_gather": Aliased.fsdp_pre_all_gather}, Wrapper)
     with pytest.raises(TypeError, match=r"of weight must take \(mesh\)"):
         weight_of({"fsdp_pre_all_gather": lambda self: None})
-    with pytest.raises(NotImplementedError, match="unevenly only on dimension 0"):
-        weight_of({}, **columns)
+    with pytest.raises(ValueError, match="wrap it in an AllGatherInput"):
+        scalar = {"fsdp_pre_all_gather": lambda self, mesh: ((self.inner.sum(),), None)}
+        weight_of(scalar, shard_placement_fn=lambda p: Shard(-1))
+    with pytest.raises(ValueError, match="an AllGatherInput of weight has dim=2"):
+        weight_of({"fsdp_pre_all_gather": lambda self, _: ([AllGatherInput(self.inner, dim=2)], 0)})
+    with pytest.raises(TypeError, match="of weight must return a bool, not 1"):
+        weight_of({"fsdp_should_release_all_gather_outputs_after_post_all_gather": lambda self: 1})
     with pytest.raises(ValueError, match=r"gave the shape \(1, 5\) for weight"):
         weight_of({"fsdp_post_all_gather": lambda self, outputs, *_: (outputs[0][:1], ())})
 

@@ -4,19 +4,22 @@
     torchrun --standalone --nproc-per-node 2 examples/mixed_grad_dtypes.py --impl torch
 
 The model moves one of its layers to fp32 for the length of a call, so that layer's gradient is
-fp32 although the policy says bf16. fsdpc reduces the two gradients together. PyTorch's FSDP2
-stops in the first backward with "expects uniform gradient dtype".
+fp32 although the policy says bf16. fsdpc reduces the two gradients together. Up to torch 2.14,
+FSDP2 stops in the first backward with "expects uniform gradient dtype". In torch 2.16 it goes on,
+but that layer keeps computing with its first weights, which this script reports.
 """
 
 import argparse
 import importlib
 import os
+from typing import cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 IMPLS = {"fsdpc": "fsdpc", "torch": "torch.distributed.fsdp"}
 WIDTH = 128
@@ -27,11 +30,13 @@ class Model(nn.Module):
         super().__init__()
         self.first = nn.Linear(WIDTH, WIDTH, bias=False)
         self.second = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.used = torch.empty(0)  # the weights that `second` last computed with
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)
         self.second.to(torch.float32)
         y = self.second(x.float())
+        self.used = self.second.weight.detach().clone()
         self.second.to(x.dtype)
         return y
 
@@ -62,8 +67,11 @@ def train(impl: str) -> None:
     x = torch.randn(32, WIDTH, dtype=torch.bfloat16, requires_grad=True)
     target = torch.randn(32, WIDTH)
     for step in range(1, 6):
+        present = cast(DTensor, model.second.weight.detach()).full_tensor().bfloat16().float()
         loss = F.mse_loss(model(x), target)
         log(f"step {step}  loss {loss.item():.4f}")
+        if not torch.equal(model.used, present):
+            log("  WRONG: second computed with the weights of an earlier step")
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

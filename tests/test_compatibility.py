@@ -21,7 +21,13 @@ from fsdpc._compat import required
 PAGE = (Path(__file__).parent.parent / "docs" / "compatibility.md").read_text()
 PACKAGE = Path(fsdpc.__file__).parent
 NAMES = sys.modules["torch.distributed.fsdp._fully_shard"].__all__
-METHODS = [name for name in vars(torchs.FSDPModule) if not name.startswith("_")]
+
+
+def public_methods(cls):
+    return [name for name in vars(cls) if not name.startswith("_") and name != "zero_grad"]
+
+
+METHODS = public_methods(torchs.FSDPModule)
 
 
 def table(heading):
@@ -31,32 +37,53 @@ def table(heading):
 
 
 @pytest.mark.parametrize(
-    "heading, names",
+    "heading, names, ours",
     [
-        ("The package", NAMES),
-        ("Arguments of `fully_shard`", inspect.signature(torchs.fully_shard).parameters),
-        ("Methods of `FSDPModule`", METHODS),
+        ("The package", NAMES, fsdpc.__all__),
+        (
+            "Arguments of `fully_shard`",
+            inspect.signature(torchs.fully_shard).parameters,
+            inspect.signature(fsdpc.fully_shard).parameters,
+        ),
+        (
+            "Methods of `FSDPModule`",
+            public_methods(fsdpc.FSDPModule),
+            public_methods(fsdpc.FSDPModule),
+        ),
     ],
     ids=["package", "arguments", "methods"],
 )
-def test_the_tables_list_every_public_name(heading, names):
+def test_the_tables_list_every_public_name(heading, names, ours):
     statuses = table(heading)
-    assert set(statuses) == set(names)
+    assert set(names) <= set(statuses) <= set(ours)  # an older torch lacks some
     assert set(statuses.values()) <= {"same", "more", "differs", "no effect"}
 
 
-def test_every_name_is_exported_and_every_method_is_our_own():
+def stubs(ours):
+    """The public methods of the installed torch for which `ours` only raises."""
+    methods = {name: vars(ours.FSDPModule)[name] for name in public_methods(torchs.FSDPModule)}
+    return [name for name, method in methods.items() if method.__name__ != name]
+
+
+def test_every_name_is_exported_and_no_method_is_a_stub():
     assert set(NAMES) <= set(fsdpc.__all__)
-    for name in METHODS:
-        method = vars(fsdpc.FSDPModule)[name]
-        assert method.__name__ == name and method.__doc__
+    assert stubs(fsdpc) == []
+    assert [name for name in METHODS if not vars(fsdpc.FSDPModule)[name].__doc__] == []
+
+
+def test_the_experimental_names_are_torchs():
+    theirs = pytest.importorskip("torch.distributed.fsdp.experimental")
+    assert fsdpc.experimental.AllGatherInput is theirs.AllGatherInput
+    for name in theirs.__all__:
+        found = (inspect.signature(getattr(each, name)) for each in (fsdpc.experimental, theirs))
+        assert next(found) == next(found), name
 
 
 def test_the_methods_without_effect_are_those_that_the_table_says():
     source = ast.parse(inspect.getsource(fsdpc.FSDPModule)).body[0]
-    methods = [node for node in source.body if getattr(node, "name", None) in METHODS]
     statuses = table("Methods of `FSDPModule`")
-    assert {method.name for method in methods if len(method.body) == 1} == {
+    methods = {node.name: node for node in source.body if getattr(node, "name", None) in statuses}
+    assert {name for name, method in methods.items() if len(method.body) == 1} == {
         name for name, status in statuses.items() if status == "no effect"
     }
 
@@ -124,7 +151,9 @@ def test_a_torch_that_lacks_private_names_gets_one_error(rank, world):
 @on_ranks(1)
 def test_a_method_that_a_later_torch_adds_is_refused(rank, world):
     torchs.FSDPModule.set_something_new = lambda self: None
-    model = import_afresh().fully_shard(torch.nn.Linear(2, 2))
+    ours = import_afresh()
+    assert stubs(ours) == ["set_something_new"]
+    model = ours.fully_shard(torch.nn.Linear(2, 2))
     with pytest.raises(NotImplementedError, match="set_something_new is newer"):
         model.set_something_new()
 
@@ -132,7 +161,10 @@ def test_a_method_that_a_later_torch_adds_is_refused(rank, world):
 @on_ranks(2)
 def test_fsdpc_trains_without_the_names_that_older_torches_lack(rank, world):
     collectives = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_collectives"]
-    del torchs.DataParallelMeshDims, collectives.ProcessGroupAllocAllGather
+    del collectives.ProcessGroupAllocAllGather
+    for name in "DataParallelMeshDims", "GradientReductionHandle":
+        vars(torchs).pop(name, None)
+    sys.modules["torch.distributed.fsdp.experimental"] = None
     # As in 2.11, which can forbid access to a storage but not allow it again.
     vars(torch._C).pop("_clear_storage_data_ptr_access_error_msg", None)
     forbidden = []

@@ -124,3 +124,16 @@ def test_mixed_grad_dtypes_example_trains():
     assert seen == sorted(set(seen), reverse=True)
     assert result.stdout.count("backward of second runs in torch.float32") == 5
     assert result.stdout.count("backward of first runs in torch.bfloat16") == 5
+    assert "WRONG" not in result.stdout
+
+
+@pytest.mark.slow
+def test_mixed_grad_dtypes_example_fails_on_fsdp2_as_the_readme_says():
+    result = launch("mixed_grad_dtypes.py", "--impl", "torch")
+
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    if result.returncode:
+        said, output = "FSDP reduce-scatter expects uniform gradient dtype", result.stderr
+    else:
+        said, output = "WRONG: second computed with the weights of an earlier step", result.stdout
+    assert said in output and said in readme

@@ -49,6 +49,7 @@ def test_a_meta_models_summary_is_what_it_then_holds(rank, world, backend):
         "master_dtypes": (FP32,),
         "compute_dtypes": (BF16,),
         "reduce_dtypes": (FP32,),
+        "grad_dtypes": (FP32,),
         "transport": backend.transport,
         "shard_bytes": 4 * (17 * 16 + 17 + 8 * 33),
         "gradient_bytes": 4 * (17 * 16 + 8 * 33),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from features import FSDP2_FINALIZES_BY_HAND
 from oracle import FP32_ROUNDING, Descent, assert_shard_of, batch
 from ranks import on_ranks
 from torch import nn
@@ -46,6 +47,54 @@ def test_so_does_one_whose_collectives_overlap_compute(rank, world):
     for name in STAGES_PER_RANK:
         for reshard in False, None:
             check_schedule(mesh, name, reshard)
+
+
+@pytest.mark.skipif(not FSDP2_FINALIZES_BY_HAND, reason="this torch's schedules lack the options")
+@pytest.mark.backends("shm", "c10d", "double-nccl")
+@on_ranks(2)
+def test_a_schedule_may_defer_its_wait_and_carry_gradients_to_its_next_call(rank, world):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
+    for name in "GPipe", "Interleaved1F1B", "InterleavedZeroBubble":
+        count = STAGES_PER_RANK[name]
+        torch.manual_seed(0)
+        plain = nn.Sequential(*(stage_module() for _ in range(count)))
+        model, stages = copy.deepcopy(plain), []
+        for i, module in enumerate(model):
+            with fsdpc.patch_torch():
+                for unit in map(module.get_submodule, Stack.UNITS):
+                    torch.distributed.fsdp.fully_shard(unit, mesh=mesh["dp"])
+            stages.append(
+                pipelining.PipelineStage(module, i, count, CPU, group=mesh.get_group("pp"))
+            )
+        schedule = getattr(pipelining, f"Schedule{name}")(
+            stages if count > 1 else stages[0],
+            2,
+            loss_fn=lambda output, target: F.mse_loss(output, target, reduction="sum"),
+            scale_grads=False,
+            **({"defer_reduce_grad_wait": True} if count > 1 else {}),
+        )
+        shards = dict(model.named_parameters())
+        for call, last in enumerate([True, False, False, True]):
+            fsdpc.report(model, reset=True)
+            schedule.step(batch(rank, call), target=batch(rank, 9), finalize_gradients=last)
+            units = fsdpc.report(model).units
+            for r in range(world):
+                output = plain(batch(r, call))
+                (F.mse_loss(output, batch(r, 9), reduction="sum") / world).backward()
+            assert call == 0 or {unit.reductions for unit in units} == {int(last)}
+            for key, p in plain.named_parameters() if last else ():
+                assert_shard_of(shards[key].grad, p.grad, f"{name}: {key}", FP32_ROUNDING)
+            for parameters in (shards.values(), plain.parameters()) if last else ():
+                optimizer = Descent(parameters)
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@on_ranks(1)
+def test_each_stage_has_a_communication_context_of_its_own(rank, world):
+    stages = [fsdpc.fully_shard(mlp()) for _ in range(2)]
+    first, second = (stage._get_fsdp_state()._comm_ctx for stage in stages)
+    assert first is not second
 
 
 def check_schedule(mesh, name, reshard):

@@ -142,3 +142,53 @@ def test_reductions_can_have_one_process_group_of_their_own(rank, world):
         twins.train(steps=1)
         assert (reduce.calls[-1].group is not dist.group.WORLD) == enable
     assert len({call.group for call in reduce.calls}) == 2
+
+
+class AllReduce:
+    def __init__(self):
+        self.calls = []
+
+    def __call__(self, tensor, group, op, async_op=False):
+        self.calls.append((tensor.dtype, dist.get_process_group_ranks(group), op))
+        self.storage = tensor.untyped_storage().data_ptr()
+        return dist.all_reduce(tensor, op, group, async_op)
+
+
+@on_ranks(2, 4)
+def test_a_custom_all_reduce_sums_over_the_replicas_of_its_unit(rank, world):
+    mesh = mesh_of(replicas=2, shards=world // 2)
+    twins = CloseTwins(Stack, rank, world).shard(*Stack.UNITS, mesh=mesh, mp_policy=MIXED)
+    model, first, root = twins.model, AllReduce(), AllReduce()
+    call = FP32, mesh["replicas"].mesh.tolist(), dist.ReduceOp.SUM
+    model.first.set_custom_all_reduce(first)
+    twins.train(steps=1)
+    model.set_custom_all_reduce(root)
+    model.set_gradient_divide_factor(3)
+    twins.oracle.expect("", factor=3)
+    twins.train(steps=1, microbatches=2)
+    assert (first.calls, root.calls) == ([call] * 2, [call])
+
+    model.set_requires_all_reduce(False)
+    twins.oracle.expect(sync=False)
+    twins.backward()
+    assert len(root.calls) == 1
+    with pytest.raises(RuntimeError, match="between steps"):
+        model.set_custom_all_reduce(None)
+    twins.set_sync(True)
+    twins.train(steps=1)
+    model.set_custom_all_reduce(None)
+    for each in model, twins.oracle.model:
+        each.first[0].requires_grad_(False)
+    twins.train(steps=1)
+    assert (len(first.calls), len(root.calls)) == (4, 2)
+
+
+@on_ranks(2)
+def test_a_custom_all_reduce_needs_replicas_and_gets_a_custom_allocators_memory(rank, world):
+    with pytest.raises(ValueError, match="requires a replication mesh"):
+        Twins(Stack, rank, world).shard("").model.set_custom_all_reduce(AllReduce())
+    twins = CloseTwins(Stack, rank, world).shard("", mesh=mesh_of(replicas=2, shards=1))
+    twins.model.set_custom_reduce_scatter(source := ReduceScatter())
+    twins.model.set_custom_all_reduce(reduce := AllReduce())
+    twins.train(steps=1)
+    assert reduce.storage == source._buffers[-1].untyped_storage().data_ptr()

@@ -259,3 +259,71 @@ def test_torchs_replicate_may_take_part_of_a_model(rank, world, outside):
         assert (type(p) is not DTensor) == is_plain
         got = p.grad if is_plain else whole_of(p.grad)
         assert_same(got, twins.oracle.model.get_parameter(name).grad, name)
+
+
+@on_ranks(2)
+def test_the_optimizers_event_may_be_whatever_the_devices_stream_records(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    for _ in range(2):
+        twins.train(steps=1)
+        stream = torch.get_device_module(torch.get_default_device()).current_stream()
+        record = getattr(stream, "record_event", lambda: None)
+        twins.model.set_post_optim_event(record())
+
+
+@on_ranks(2)
+def test_kept_storage_has_fixed_addresses_and_fresh_values(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS, mp_policy=MIXED)
+    seen = {layer: [] for layer in (twins.model.first[0], twins.model.second[0], twins.model.head)}
+    for layer, calls in seen.items():
+        layer.register_forward_pre_hook(
+            lambda layer, _, calls=calls: calls.append(
+                (layer.weight.data_ptr(), layer.weight.untyped_storage())
+            )
+        )
+    twins.train(steps=1)
+    before = fsdpc.summary(twins.model).working_bytes
+
+    def kept():
+        return [calls[-1][1].nbytes() > 0 for calls in seen.values()]
+
+    twins.model.set_keep_unsharded_storage(True, recurse=False)
+    twins.train(steps=1)
+    assert kept() == [False, False, True]
+    twins.model.set_keep_unsharded_storage(True)
+    twins.train(steps=3)
+    assert kept() == [True] * 3 and gathered_units(twins) == set()
+    assert [len({address for address, _ in calls[-3:]}) for calls in seen.values()] == [1] * 3
+    assert fsdpc.summary(twins.model).working_bytes > before
+    twins.model.set_keep_unsharded_storage(False)
+    assert kept() == [False] * 3
+    twins.train(steps=1)
+
+
+@pytest.mark.backends("c10d", "double-nccl")
+@on_ranks(2)
+def test_in_the_current_stream_a_forward_prefetches_only_on_request(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    model, early = twins.model, []
+    model.first[0].register_forward_pre_hook(
+        lambda *_: early.append(model.second._fsdpc_unit.has_copy())
+    )
+    twins.train(steps=2)
+    model.set_unshard_in_current_stream(True)
+    twins.train(steps=1)
+    model.first.set_modules_to_forward_prefetch([model.second])
+    twins.train(steps=1)
+    assert early[1:] == [True, False, True]
+
+
+@on_ranks(2)
+def test_the_copy_in_stream_is_that_of_the_forward_wherever_it_is_asked_for(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    streams = torch.get_device_module(torch.get_default_device())
+    with pytest.raises(RuntimeError, match="first forward"):
+        twins.model.get_all_gather_copy_in_stream()
+    twins.train(steps=1)
+    compute = streams.current_stream()
+    with streams.stream(streams.Stream()):
+        assert streams.current_stream() != compute
+        assert twins.model.first.get_all_gather_copy_in_stream() == compute

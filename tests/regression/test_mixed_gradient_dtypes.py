@@ -1,11 +1,11 @@
-"""One unit whose gradients arrive in several dtypes, which FSDP2 refuses."""
+"""One unit whose gradients arrive in several dtypes."""
 
 import warnings
 
 import pytest
 import torch
 import torch.distributed.fsdp
-from oracle import BF16, FP16, FP32, FP64, Twins, assert_same, batch, score
+from oracle import BF16, FP16, FP32, FP64, Descent, Twins, assert_same, batch, score, whole_of
 from ranks import on_ranks
 from torch import nn
 from toys import MIXED, assert_gradient, dictate, dictated, dtype_id, rows
@@ -49,15 +49,23 @@ def recast_twins(rank, world, **options):
 
 
 @on_ranks(2)
-def test_fsdp2_refuses_a_layer_recast_in_forward(rank, world):
+def test_fsdp2_refuses_a_layer_recast_in_forward_or_computes_with_stale_weights(rank, world):
     warnings.simplefilter("ignore")  # torch's own
-    model = Recast()
+    model, used = Recast(), []
     hook_layers(model)
+    model.second.register_forward_pre_hook(lambda m, _: used.append(m.weight.data.clone()))
     policy = torch.distributed.fsdp.MixedPrecisionPolicy(param_dtype=BF16, reduce_dtype=FP32)
     torch.distributed.fsdp.fully_shard(model, mp_policy=policy)
-    with pytest.raises(AssertionError, match="expects uniform gradient dtype"):
+    try:
         recast_loss(model, rank, 0).backward()
-        pytest.skip(f"FSDP2 of torch {torch.__version__} accepts mixed gradient dtypes")
+    except AssertionError as error:  # up to torch 2.14
+        assert "expects uniform gradient dtype" in str(error)
+        return
+    Descent(model.parameters()).step()
+    present = whole_of(model.second.weight).to(BF16).float()
+    recast_loss(model, rank, 1)
+    assert not torch.equal(present, used[0])
+    assert torch.equal(used[1], used[0]), "FSDP2 now gets this right, so correct the README"
 
 
 @on_ranks(1, 2, 3, 4)

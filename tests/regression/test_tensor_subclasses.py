@@ -1,13 +1,14 @@
 """Parameters that say themselves what to gather, as quantised weights do."""
 
 import copy
+import functools
 import importlib.util
 import warnings
 
 import pytest
 import torch
 from meshes import assert_trains_like_fsdp2, mesh_of
-from oracle import BF16, FP32, CloseTwins, assert_same, batch, batch_loss, score
+from oracle import BF16, FP16, FP32, CloseTwins, assert_same, batch, batch_loss, score
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import Shard
@@ -208,6 +209,130 @@ def test_the_two_methods_may_be_set_on_a_plain_shard_before_its_first_use(rank, 
     rule = twins.oracle.rules["first.0.weight"]
     rule.compute, rule.recast, rule.reduce = BF16, FP32, FP32
     twins.train(steps=2)
+
+
+@on_ranks(2)
+def test_a_subclass_may_get_the_two_methods_after_it_was_sharded(rank, world):
+    twins = twins_with(Wrapper, Stack, rank, world, *Stack.UNITS)
+    for name, shard in twins.shards.items():
+        if name.endswith("weight"):
+            local = shard._local_tensor
+            local.fsdp_pre_all_gather = Aliased.fsdp_pre_all_gather.__get__(local)
+            local.fsdp_post_all_gather = Aliased.fsdp_post_all_gather.__get__(local)
+    twins.train(steps=2)
+
+
+def subclass(before, after=lambda outputs: outputs[0], **methods):
+    """`before` makes the contributions from a plain shard, and `after` the weight from them all."""
+
+    def post(self, outputs, metadata, param_dtype, *, out=None):
+        if out is None:
+            whole = after(outputs).clone()
+            return whole, (whole,)
+        out.data.copy_(after(outputs)[tuple(map(slice, out.shape))])
+        return None
+
+    hooks = {"fsdp_pre_all_gather": lambda self, mesh: (before(self.inner), None)}
+    return type("Custom", (Wrapper,), {**hooks, "fsdp_post_all_gather": post, **methods})
+
+
+@on_ranks(1, 3)
+def test_each_contribution_arrives_in_a_storage_of_its_own(rank, world):
+    def after(outputs):
+        assert [output.storage_offset() for output in outputs] == [0, 0]
+        assert [o.untyped_storage().nbytes() for o in outputs] == [o.nbytes for o in outputs]
+        return outputs[0] - outputs[1]
+
+    kind = subclass(lambda shard: (2 * shard, shard), after)
+    twins_with(kind, Stack, rank, world, *Stack.UNITS).train(steps=2)
+
+
+@on_ranks(1, 2)
+def test_an_all_gather_input_is_joined_on_the_dimension_that_it_names(rank, world):
+    def before(shard):
+        scale = torch.tensor(2.0**rank)
+        return AllGatherInput((shard * scale).T, dim=-1), AllGatherInput(scale, dim=0)
+
+    def after(outputs):
+        columns, scales = outputs
+        return (columns / scales.repeat_interleave(columns.shape[1] // world)).T.contiguous()
+
+    twins_with(subclass(before, after), lambda: mlp(hidden=12), rank, world, "0", "").train(steps=2)
+
+
+@on_ranks(3)
+def test_a_subclass_may_be_sharded_unevenly_on_any_dimension(rank, world):
+    columns = {"shard_placement_fn": lambda p: Shard(-1)}
+    twins_with(subclass(lambda shard: [shard]), Stack, rank, world, "", **columns).train(steps=2)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_later_contributions_may_be_the_bytes_of_the_first(rank, world, dim):
+    calls = []
+
+    def before(shard):
+        calls.append(None)
+        return [shard if len(calls) == 1 else shard.view(-1).view(torch.uint8)]
+
+    options = {"reshard_after_forward": True, "shard_placement_fn": lambda p: Shard(dim)}
+    layer = functools.partial(nn.Linear, 8, 6, bias=False)
+    twins_with(subclass(before), layer, rank, world, "", **options).train(steps=2)
+    assert len(calls) == 4
+
+
+@on_ranks(2)
+def test_later_contributions_may_be_shorter(rank, world):
+    lengths = iter([4, 2, 1, 3])
+
+    def before(shard):
+        sent.append(next(lengths))
+        return [shard, torch.full((sent[-1],), rank)]
+
+    def after(outputs):
+        assert len(outputs[1]) == 8
+        assert outputs[1][: 2 * sent[-1]].tolist() == [0] * sent[-1] + [1] * sent[-1]
+        return outputs[0]
+
+    sent, layer = [], functools.partial(nn.Linear, 8, 6)
+    kind = subclass(before, after)
+    twins_with(kind, layer, rank, world, "", reshard_after_forward=True).train(steps=2)
+    assert len(sent) == 4
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("releases", "keeps"), [(True, False), (False, False), (True, True)])
+def test_a_subclass_says_whether_its_outputs_outlive_the_gather(rank, world, releases, keeps):
+    outputs, sizes = [], []
+    answer = {"fsdp_should_release_all_gather_outputs_after_post_all_gather": lambda _: releases}
+    kind = subclass(lambda shard: [shard], lambda got: outputs.append(got[0]) or got[0], **answer)
+    twins = twins_with(kind, lambda: nn.Linear(8, 6), rank, world, "", reshard_after_forward=True)
+    twins.model.set_keep_unsharded_storage(keeps)
+
+    def look(layer, *_):
+        sizes.append(outputs[-1].untyped_storage().nbytes())
+        weights.append(layer.weight)
+
+    weights = []
+    twins.model.register_forward_pre_hook(look)
+    twins.train(steps=2)
+    assert sizes == [0 if releases and not keeps else 4 * 8 * 6] * 2
+    assert bool(weights[-1].untyped_storage().nbytes()) == keeps
+
+
+@on_ranks(2)
+def test_a_subclass_sees_its_own_policy_and_the_dtype_that_its_gradient_should_have(rank, world):
+    seen = []
+
+    class Asking(Aliased):
+        def fsdp_pre_all_gather(self, mesh, outer_size, outer_stride, module, mp_policy):
+            seen.append(mp_policy.param_dtype)
+            return (self.inner.to(mp_policy.param_dtype),), None
+
+    policy = fsdpc.MixedPrecisionPolicy(FP16, param_dtype_override_fn=lambda _: BF16)
+    model = fsdpc.fully_shard(with_weights_of(Asking, nn.Linear(4, 4)), mp_policy=policy)
+    model.unshard()
+    assert (seen, model.weight.dtype, model.weight.grad_dtype) == ([BF16], BF16, FP32)
 
 
 @pytest.mark.slow

@@ -212,7 +212,8 @@ class ExtendedGroup(Group):
             self._set_grad_dtypes()
         if not self._options.keep_storage:
             memory.free(self.ranks.spares, self.name)
-        memory.copies = [output.flat for output in outputs] + [t for t, _ in self._inner]
+        memory.copies = [output.flat for output in outputs if output.is_allocated]
+        memory.copies += [tensor for tensor, _ in self._inner]
 
     def _rebuild(
         self, index: int, local: Any, results: tuple[torch.Tensor, ...], first: bool

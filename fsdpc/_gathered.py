@@ -79,7 +79,7 @@ class Memory:
 
         nbytes, places, shapes, _ = self.layout
         self._storage = torch.UntypedStorage(nbytes, device=self._device)
-        self._allocated = True
+        self.is_allocated = True
         self.flat = view(torch.uint8, 0, torch.Size([nbytes]))
         self.copies = [self.flat]  # a view of each storage that resharding frees
         self.views = [
@@ -88,20 +88,20 @@ class Memory:
         ]
 
     def allocate(self, spares: Spares) -> None:
-        if not self._allocated:
+        if not self.is_allocated:
             if _compat.CAN_GUARD:
                 _compat.allow_access(self._storage)
             spares.allocate(self._storage, self.layout.nbytes)
-            self._allocated = True
+            self.is_allocated = True
 
     def free(self, spares: Spares, unit: str) -> None:
-        if not self._allocated or self.layout.nbytes == 0:
+        if not self.is_allocated or self.layout.nbytes == 0:
             return
         if not self._storage.resizable():  # .numpy() has pinned it: leave it to its holders
             self._build_storage()
             self.rebind()
         spares.free(self._storage)
-        self._allocated = False
+        self.is_allocated = False
         if _compat.CAN_GUARD:
             _compat.forbid_access(
                 self._storage,

@@ -37,25 +37,17 @@ def table(heading):
 
 
 @pytest.mark.parametrize(
-    "heading, names, ours",
+    "heading, names_in",
     [
-        ("The package", NAMES, fsdpc.__all__),
-        (
-            "Arguments of `fully_shard`",
-            inspect.signature(torchs.fully_shard).parameters,
-            inspect.signature(fsdpc.fully_shard).parameters,
-        ),
-        (
-            "Methods of `FSDPModule`",
-            public_methods(fsdpc.FSDPModule),
-            public_methods(fsdpc.FSDPModule),
-        ),
+        ("The package", lambda library: NAMES if library is torchs else library.__all__),
+        ("Arguments of `fully_shard`", lambda it: inspect.signature(it.fully_shard).parameters),
+        ("Methods of `FSDPModule`", lambda library: public_methods(library.FSDPModule)),
     ],
     ids=["package", "arguments", "methods"],
 )
-def test_the_tables_list_every_public_name(heading, names, ours):
+def test_the_tables_list_every_public_name(heading, names_in):
     statuses = table(heading)
-    assert set(names) <= set(statuses) <= set(ours)  # an older torch lacks some
+    assert set(names_in(torchs)) <= set(statuses) <= set(names_in(fsdpc))
     assert set(statuses.values()) <= {"same", "more", "differs", "no effect"}
 
 

@@ -26,16 +26,23 @@ FP64, FP32, BF16, FP16 = torch.float64, torch.float32, torch.bfloat16, torch.flo
 FP32_ROUNDING = 2e-6
 
 
+def rounded(tensor, dtype):
+    """The engine's cast. From fp64 to 16 bits it goes by fp32, as torch's does up to 2.14."""
+    if tensor is not None and tensor.dtype == FP64 and dtype in (BF16, FP16):
+        tensor = tensor.to(FP32)
+    return tensor if tensor is None else tensor.to(dtype)
+
+
 def reduced(gradients, reduce, master, factor=None):
     """The contribution to a gradient of one reduction of `gradients`: one per rank, or None."""
-    present = [g.to(reduce) for g in gradients if g is not None]
+    present = [rounded(g, reduce) for g in gradients if g is not None]
     if not present:
         return None
     total = torch.zeros_like(present[0], dtype=torch.promote_types(reduce, FP32))
     for gradient in present:
         total += gradient
     total /= torch.full_like(total, factor or len(gradients))
-    return total.to(reduce).to(master)
+    return rounded(total.to(reduce), master)
 
 
 def reduced_range(gradients, reduce, master, factor=None):
@@ -45,13 +52,13 @@ def reduced_range(gradients, reduce, master, factor=None):
     if result is None or world == 1 or not backends.current.sums_in_collectives:
         return result, result
     headroom = 2 ** (world - 1).bit_length() if reduce == FP16 else 1
-    terms = [g.to(reduce) / headroom for g in gradients if g is not None]
+    terms = [rounded(g, reduce) / headroom for g in gradients if g is not None]
     wide = torch.promote_types(reduce, FP32)
     # Rings and trees round at each addition; NVLink's switches add in fp32 and round once.
     totals = torch.stack([*_sums(terms), *_sums([term.to(wide) for term in terms])])
     totals = totals.to(reduce).to(wide)
     totals /= torch.full_like(totals, (factor or world) / headroom)
-    results = totals.to(reduce).to(master)
+    results = rounded(totals.to(reduce), master)
     return results.amin(0), results.amax(0)
 
 
@@ -174,11 +181,11 @@ class Oracle:
         for name, p in self.replicas[rank].named_parameters():
             master, rule = self.model.get_parameter(name), self.rules[name]
             p.grad = None
-            p.data = master.detach().to(rule.compute, copy=True).to(rule.recast or rule.compute)
+            p.data = rounded(master.detach(), rule.compute).clone().to(rule.recast or rule.compute)
             p.requires_grad_(master.requires_grad)
-            if p.is_floating_point():  # only the reduce dtype may round a gradient
-                is_wide = p.dtype.itemsize > (rule.reduce or master.grad_dtype).itemsize
-                p.grad_dtype = p.dtype if is_wide or p.dtype is rule.reduce else None
+            reduce = rule.reduce or master.grad_dtype
+            if p.dtype is not reduce and p.itemsize <= reduce.itemsize and p.is_floating_point():
+                p.grad_dtype = None  # only the reduce dtype may round a gradient
         return self.replicas[rank]
 
     def backward(self, loss, index):
@@ -192,7 +199,9 @@ class Oracle:
             reduce = rule.reduce or p.grad_dtype
             totals = self._unsynced.setdefault(name, [None for _ in ranks])
             for rank, replica in enumerate(self.replicas):
-                totals[rank] = added(totals[rank], _cast(replica.get_parameter(name).grad, reduce))
+                totals[rank] = added(
+                    totals[rank], rounded(replica.get_parameter(name).grad, reduce)
+                )
             if rule.sync:
                 terms = self._unsynced.pop(name), reduce, p.grad_dtype, rule.factor
                 low, high = reduced_range(*terms) if self.every_order else 2 * [reduced(*terms)]

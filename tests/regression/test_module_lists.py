@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from features import needs_fsdp2_with_partial_lists
 from meshes import AllGather, ReduceScatter, assert_trains_like_fsdp2
 from oracle import BF16, FP32, FP32_ROUNDING, Twins, assert_same, batch, score, whole_of
 from ranks import on_ranks
@@ -116,6 +117,7 @@ def test_a_head_may_run_once_for_each_chunk_with_a_backward_each(rank, world, ti
             model.zero_grad()
 
 
+@needs_fsdp2_with_partial_lists
 @on_ranks(2)
 def test_a_head_that_is_kept_between_chunks_communicates_no_more_than_in_fsdp2(rank, world):
     counts = []

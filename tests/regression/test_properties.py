@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -66,8 +65,6 @@ class Case:
         return [draw(shape) for shape, _ in self.parameters]
 
     def check(self, rank, world):
-        if self.reduce is None:
-            warnings.filterwarnings("ignore", ".*reduce_dtype")
         twins = Twins(self.build, rank, world)
         twins.shard("", mp_policy=MixedPrecisionPolicy(self.compute, self.reduce))
         if self.factor:

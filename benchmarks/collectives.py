@@ -13,8 +13,9 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from benchmarks.timing import LARGEST, Operation, median_seconds, size_label, sizes
+from benchmarks.sizes import LARGEST, size_label, sizes
 from fsdpc import _C
+from fsdpc._check.timing import Operation, median_seconds
 from fsdpc._compat import groups
 from fsdpc._ranks import Ranks, ranks_of
 from fsdpc._table import table

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import fsdpc
-from benchmarks.contenders import adamw, flat_adamw
+from fsdpc._check.contenders import adamw, flat_adamw
 from fsdpc._table import table
 
 

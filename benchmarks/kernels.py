@@ -12,7 +12,8 @@ import ctypes
 import torch
 
 import fsdpc
-from benchmarks.timing import LARGEST, Operation, median_seconds, size_label, sizes
+from benchmarks.sizes import LARGEST, size_label, sizes
+from fsdpc._check.timing import Operation, median_seconds
 from fsdpc._compat.devices import open_device
 from fsdpc._table import table
 

@@ -1,7 +1,5 @@
 """A contender's own processes, which sleep on a pipe until they are told to run some steps."""
 
-import ctypes
-import gc
 import multiprocessing
 import os
 import signal
@@ -11,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.cards import library_bytes, take_card
 from benchmarks.contenders import CONTENDERS
-from benchmarks.model import Shape, Transformer, batches
+from fsdpc._check import memory
+from fsdpc._check.model import Shape, Transformer, batches
 
 
 class BenchmarkError(Exception):
@@ -31,8 +29,6 @@ class Job:
     shape: Shape
     dtype: torch.dtype
     ranks: int
-    device: str = "cpu"
-    environment: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,63 +38,32 @@ class Turn:
     seconds: list[float]
     losses: list[float]
     peak_bytes: int | None  # since the first step; None where the kernel does not tell
-    library_bytes: int | None = None  # of a card's memory, outside torch's allocator
-
-
-def memory_status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
-
-
-def reset_peak_memory() -> bool:
-    """Forget the whole fp32 model that set-up began with. Return whether the kernel can."""
-    gc.collect()
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        return False
-    return True
 
 
 def serve(job: Job, rank: int, store: str, driver: Connection) -> None:
     """Be one rank: answer each number of steps with a Turn, until the driver hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the driver ends the ranks
     torch.set_num_threads(1)
-    os.environ.update(job.environment)
-    on_card = job.device == "cuda"
-    device = take_card(rank, job.ranks) if on_card else torch.device("cpu")
-    backend = "nccl" if on_card else "gloo"
-    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=job.ranks)
-    idle_bytes = memory_status("VmRSS")
+    cpu = torch.device("cpu")
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=job.ranks)
+    mesh = init_device_mesh("cpu", (job.ranks,))
+    idle_bytes = memory.held(cpu)
     torch.manual_seed(0)
-    step = CONTENDERS[job.contender](Transformer(job.shape).to(device), job.dtype)
+    step = CONTENDERS[job.contender](Transformer(job.shape), job.dtype, mesh)
     data = batches(job.shape, rank)
-    has_peak = reset_peak_memory()
-    if on_card:
-        torch.cuda.reset_peak_memory_stats()
-
-    def meet() -> None:
-        dist.all_reduce(token := torch.zeros(1, device=device))
-        token.item()
+    has_peak = memory.reset_peak(cpu)  # to forget the whole fp32 model that set-up began with
 
     with suppress(EOFError, BrokenPipeError):
         while True:
             seconds, losses = [], []
             for _ in range(driver.recv()):
-                batch = next(data).to(device)
-                meet()  # the baseline's ranks, too, must compete for memory bandwidth
+                batch = next(data)
+                # The baseline's ranks, too, must compete for memory bandwidth.
+                dist.all_reduce(torch.zeros(1))
                 start = time.perf_counter()
                 losses.append(step(batch).item())
                 seconds.append(time.perf_counter() - start)
-            if on_card:
-                meet()
-                peak = torch.cuda.max_memory_allocated()
-                driver.send(Turn(seconds, losses, peak, library_bytes(job.ranks)))
-            else:
-                peak_bytes = memory_status("VmHWM") - idle_bytes if has_peak else None
-                driver.send(Turn(seconds, losses, peak_bytes))
+            driver.send(Turn(seconds, losses, memory.peak(cpu) - idle_bytes if has_peak else None))
 
 
 class Ranks:

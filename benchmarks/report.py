@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.model import Shape
 from benchmarks.ranks import BenchmarkError, Turn
+from fsdpc._check.model import Shape
 from fsdpc._table import table
 
 # Ranks may be summed in another order, and in bf16 that moves some weights by a whole rounding.

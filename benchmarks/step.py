@@ -15,12 +15,20 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.model import HEAD_WIDTH, SHAPES, Shape
 from benchmarks.plot import plot
 from benchmarks.ranks import BenchmarkError, Job, Ranks
 from benchmarks.report import Record, describe_machine, markdown, summarize
 from examples.train_gpt import DTYPES, has_native_bf16
+from fsdpc._check.model import HEAD_WIDTH, Shape
 
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("wide", width=1024, layers=6, tokens=64),  # the cost is bytes moved
+        Shape("deep", width=128, layers=48, tokens=32),  # the cost is calls per unit
+        Shape("long", width=512, layers=4, tokens=1024),  # the cost is the model's own compute
+    )
+}
 USUAL = [name for name in CONTENDERS if name != "fsdpc-c10d"]  # together they take 16 GB on wide
 WARM_UP_STEPS = 3  # the first makes the optimizer's state, and DDP rebuilds buckets in the second
 

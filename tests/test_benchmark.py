@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.model import Shape
 from benchmarks.plot import plot
 from benchmarks.ranks import BenchmarkError, Job, Ranks, Turn
 from benchmarks.report import Record, summarize
+from fsdpc._check.model import Shape
 
 TINY = Shape("tiny", width=64, layers=1, tokens=8)
 

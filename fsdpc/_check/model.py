@@ -1,4 +1,4 @@
-"""The Llama-style model, its shapes and its data, which are the same for every contender."""
+"""The Llama-style model and its data, which are the same for every contender."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,16 +17,6 @@ class Shape:
     width: int
     layers: int
     tokens: int  # per rank and step, as one sequence
-
-
-SHAPES = {
-    shape.name: shape
-    for shape in (
-        Shape("wide", width=1024, layers=6, tokens=64),  # the cost is bytes moved
-        Shape("deep", width=128, layers=48, tokens=32),  # the cost is calls per unit
-        Shape("long", width=512, layers=4, tokens=1024),  # the cost is the model's own compute
-    )
-}
 
 
 class Block(nn.Module):

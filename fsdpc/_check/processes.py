@@ -32,15 +32,15 @@ def run_stage(job: Job, stage: Stage, backend: str, seconds: float, folder: Path
             assignment = _assign(job, stage, backend, seconds, folder, rank)
             processes.append(_Process(rank, assignment))
         while monotonic() < end and not job.is_called_off(stage.name):
-            codes = [process.popen.poll() for process in processes]
-            if any(codes) and stage.who is Who.ALL:
+            ended = [process for process in processes if process.popen.poll() is not None]
+            if stage.who is Who.ALL and any(process.death() for process in ended):
                 job.call_off(stage.name)
-            if None not in codes:
+            if len(ended) == len(processes):
                 break
             sleep(_POLL_SECONDS)
-        codes = [process.popen.poll() for process in processes]
         lateness = f"was still running after {seconds:.0f} s" if monotonic() >= end else None
-    return [each.outcome(code, lateness) for each, code in zip(processes, codes, strict=True)]
+        fates = [lateness if each.popen.poll() is None else each.death() for each in processes]
+    return [process.outcome(fate) for process, fate in zip(processes, fates, strict=True)]
 
 
 def _assign(
@@ -79,18 +79,22 @@ class _Process:
                 stderr=subprocess.STDOUT,
             )
 
-    def outcome(self, code: int | None, lateness: str | None) -> Outcome:
-        """`code` is None if the process had to be stopped."""
+    def _read_journal(self) -> tuple[str, list[Case]]:
+        """Where the process last was, and its cases."""
         *lines, _ = self._journal.read_text().split("\n")  # the last may be cut short
         entries = ["at its start", *map(json.loads, lines)]
         *_, place = (entry for entry in entries if isinstance(entry, str))
-        cases = [Case.parse(entry) for entry in entries if isinstance(entry, dict)]
-        if code is None:
-            fate = lateness
-        elif code < 0:
-            fate = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        else:
-            fate = f"exited with status {code}" if code or place != EXITING else None
+        return place, [Case.parse(entry) for entry in entries if isinstance(entry, dict)]
+
+    def death(self) -> str | None:
+        """How the process has ended, unless it did all its work and exited normally."""
+        code = self.popen.returncode
+        if code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with status {code}" if code or self._read_journal()[0] != EXITING else None
+
+    def outcome(self, fate: str | None) -> Outcome:
+        place, cases = self._read_journal()
         output = ""
         if fate or any(case.error for case in cases):
             output = self._output.read_text(errors="replace")[-_KEPT_CHARACTERS:]

@@ -6,7 +6,9 @@ ARGS ?=
 # How many tests run at once. Each starts several ranks.
 JOBS ?= auto
 BACKENDS ?= all
+EXTRAS ?= test lint
 
+COMMA := ,
 BIN := $(VENV)/bin
 PINS := $(foreach requirement,$(TORCH),'$(requirement)')
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
@@ -16,10 +18,13 @@ WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wvla -Wno-sign-conversion -Werr
 NVCC ?= $(firstword $(wildcard $(VENV)/lib/*/site-packages/nvidia/*/bin/nvcc) \
 	$(shell command -v nvcc))
 
-.PHONY: help demo test test-backends test-libraries test-packages gpu-check sanitize bench lint format clean
+.PHONY: help install demo test test-backends test-libraries test-packages gpu-check sanitize bench lint format clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
+
+install: $(VENV)/.torch ## install at once what the other commands would; EXTRAS chooses
+	$(call install,$(EXTRAS))
 
 demo: $(VENV)/.built ## train a small GPT on two ranks
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py --device cpu $(ARGS)
@@ -37,8 +42,12 @@ test-libraries: $(VENV)/.built $(VENV)/.test $(VENV)/.libraries ## test with Tra
 test-packages: $(VENV)/.built $(VENV)/.test $(VENV)/.lint ## install and train in fresh environments; try other Pythons, clang and aarch64
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
-gpu-check: $(VENV)/.built $(VENV)/.test ## on a machine with a GPU: test, time and report
-	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+gpu-check: ## prove and time the GPU path in under ten minutes; offline if PYTHON has a CUDA torch
+	@if $(PYTHON) -c 'import torch; assert torch.version.cuda' 2>/dev/null; then \
+		PYTHON=$(PYTHON) tests/gpu-check $(ARGS); \
+	else \
+		$(MAKE) $(VENV)/.test && PYTHON=$(BIN)/python tests/gpu-check $(ARGS); \
+	fi
 
 sanitize: $(VENV)/.built $(VENV)/.test ## run only the C tests, under the sanitizers
 	$(BIN)/python -m pytest tests/test_c.py $(ARGS)
@@ -76,16 +85,16 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install $(PINS)
 	touch $@
 
+# Builds the package and installs these extras. Each torchvision asks for its own torch, so pip is
+# told to keep the installed one.
+define install
+$(BIN)/python -m pip install --quiet --editable '.$(if $(1),[$(subst $() ,$(COMMA),$(1))])' \
+	"$$($(BIN)/python -m pip list --format freeze | grep '^torch==')"
+touch $(addprefix $(VENV)/.,built $(1))
+endef
+
 $(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(ENGINE)
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
+	$(call install)
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.nvidia: $(VENV)/.%: $(VENV)/.torch pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	touch $@
-
-# Each torchvision asks for its own torch, so pip is told to keep the installed one.
-$(VENV)/.libraries: $(VENV)/.torch pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable '.[libraries]' \
-		"$$($(BIN)/python -m pip list --format freeze | grep '^torch==')"
-	touch $@
+$(addprefix $(VENV)/.,test lint nvidia libraries): $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(call install,$*)

@@ -1,7 +1,9 @@
 """Settings that must be in place before any test imports torch, and the choice of backends."""
 
 import collections
+import hashlib
 import os
+import random
 import time
 import zlib
 
@@ -15,6 +17,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 EVERYDAY_CASES = 6  # of each regression test
+GROUPS = {
+    "all": backends.WITHOUT_A_CARD,
+    "doubles": tuple(name for name in backends.ALL if backends.BACKENDS[name].device == "double"),
+    "cards": tuple(name for name in backends.ALL if name not in backends.WITHOUT_A_CARD),
+}
 
 pytest.register_assert_rewrite("oracle", "ranks")
 
@@ -32,13 +39,24 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         help=f"run only the tests of these backends, joined by commas: {', '.join(backends.ALL)};"
-        " or all, for those that need no card. By default the regression suite runs on shm",
+        " or doubles, or cards, or all for those that need no card. By default the regression"
+        " suite runs on shm",
     )
     parser.addoption(
         "--slow",
         action="store_true",
         help="also run the tests marked slow, every case of the regression suite on shm, and a"
         " sample of it on the other backends",
+    )
+    parser.addoption(
+        "--cases",
+        type=int,
+        help="run at most this many cases of each regression test on each backend",
+    )
+    parser.addoption(
+        "--seed",
+        default="",
+        help="sample other cases than the usual ones and, with --seconds, in another order",
     )
     parser.addoption(
         "--seconds",
@@ -52,7 +70,7 @@ def chosen_backends(config):
     option = config.getoption("backend")
     if option is None:
         return None
-    return backends.WITHOUT_A_CARD if option == "all" else tuple(option.split(","))
+    return GROUPS.get(option) or tuple(option.split(","))
 
 
 def pytest_configure(config):
@@ -60,7 +78,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of the everyday suite; see --slow")
     names = set(chosen_backends(config) or ())
     if not names <= set(backends.ALL):
-        raise pytest.UsageError(f"--backend takes all, or some of {', '.join(backends.ALL)}")
+        raise pytest.UsageError(
+            f"--backend takes one of {', '.join(GROUPS)}, or some of {', '.join(backends.ALL)}"
+        )
+    if config.getoption("cases") is not None and config.getoption("cases") < 1:
+        raise pytest.UsageError("--cases must be at least 1")
     on_cards = names - set(backends.WITHOUT_A_CARD)
     if not on_cards:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -97,55 +119,81 @@ def launches_many_times(item):
     return getattr(item.function, "is_hypothesis_test", False)
 
 
+def function_of(item):
+    return item.nodeid.partition("[")[0]
+
+
 def by_function(items):
     cases = collections.defaultdict(list)
     for item in items:
-        cases[item.nodeid.partition("[")[0]].append(item)
+        cases[function_of(item)].append(item)
     return cases
 
 
 def spread_out(cases):
-    """In an order that is always the same, and in which the first few differ in every way."""
-    return sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))
+    """In an order that only --seed changes, and in which the first few differ in every way."""
+
+    def place(case):
+        if seed := case.config.getoption("seed"):
+            return int(hashlib.sha256(f"{seed} {case.nodeid}".encode()).hexdigest(), 16)
+        return zlib.crc32(case.nodeid.encode())
+
+    return sorted(cases, key=place)
 
 
-def sample(items, thorough):
+def sample(items, names, most, one_more):
     """Every case of the tests that are not portable, and some of the others' cases.
 
-    Those are a few on shm or, if `thorough`, all of them and one on another backend.
+    Those are `most` on each backend in `names` and, with `one_more`, one on another backend.
     """
     kept = {item for item in items if not is_portable(item)}
     for cases in by_function(filter(is_portable, items)).values():
-        cases = [case for case in spread_out(cases) if backend_of(case) in backends.WITHOUT_A_CARD]
-        usual = [case for case in cases if backend_of(case) == backends.DEFAULT.name]
-        kept.update(usual if thorough else usual[:EVERYDAY_CASES])
-        if thorough and not launches_many_times(cases[0]):
-            kept.update([case for case in cases if case not in usual][:1])
+        cases = spread_out(cases)
+        for name in names:
+            kept.update([case for case in cases if backend_of(case) == name][:most])
+        if one_more and not launches_many_times(cases[0]):
+            others = set(backends.WITHOUT_A_CARD).difference(names)
+            kept.update([case for case in cases if backend_of(case) in others][:1])
     return [item for item in items if item in kept]
 
 
 def pytest_collection_modifyitems(config, items):
     everything = list(items)
     thorough = config.getoption("slow") or any("::" in argument for argument in config.args)
+    most = config.getoption("cases")
     if not thorough:
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if names := chosen_backends(config):
-        items[:] = [item for item in items if backend_of(item) in names]
+        items[:] = sample([item for item in items if backend_of(item) in names], names, most, False)
     elif not any("[" in argument for argument in config.args):  # which asks for one case
-        items[:] = sample(items, thorough)
+        most = most or (None if thorough else EVERYDAY_CASES)
+        items[:] = sample(items, [backends.DEFAULT.name], most, thorough)
     if dropped := set(everything).difference(items):
         config.hook.pytest_deselected(items=list(dropped))
     if config.getoption("seconds"):
         turns = {}
         for cases in by_function(items).values():
             turns.update((case, turn) for turn, case in enumerate(spread_out(cases)))
-        items.sort(key=lambda item: (launches_many_times(item), turns[item]))
+        names = sorted(by_function(items))
+        random.Random(config.getoption("seed")).shuffle(names)
+        places = {name: place for place, name in enumerate(names)}
+        items.sort(key=lambda i: (launches_many_times(i), turns[i], places[function_of(i)]))
 
 
 STARTED = time.monotonic()
 
 
-def pytest_runtest_setup(item):
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
     seconds = item.config.getoption("seconds")
     if seconds and time.monotonic() - STARTED > seconds:
-        pytest.skip("out of time")
+        item.config.hook.pytest_deselected(items=[item])
+        return True
+    return None
+
+
+def pytest_sessionfinish(session):
+    """A run in which time let nothing pass has shown nothing."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("seconds") and reporter and not reporter.stats.get("passed"):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED

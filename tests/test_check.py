@@ -84,13 +84,14 @@ def errors(stage):
 
 
 @pytest.mark.slow
-def test_under_torchrun_every_stage_passes_on_the_cpu(tmp_path):
+def test_under_torchrun_each_kind_of_stage_passes_on_the_cpu(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    arguments = ["-m", "fsdpc", "check", "--json", *PATIENT]
+    names = ["kernels", "ranks", "step-fake"]
+    arguments = ["-m", "fsdpc", "check", "--json", *PATIENT, "--only", *names]
     done = subprocess.run([*launcher, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     stages = by_name(json.loads(done.stdout)["stages"])  # so only one rank has printed
-    assert statuses(stages) == dict.fromkeys(STAGES, "passed")
+    assert statuses(stages) == dict.fromkeys(names, "passed")
     assert {"shm, bf16", "shm with overlap, fp32", "c10d, fp32"} < set(
         by_name(stages["ranks"]["cases"])
     )

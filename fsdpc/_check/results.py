@@ -53,7 +53,8 @@ class Outcome:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Outcome":
-        return cls(**fields | {"cases": [*map(Case.parse, fields["cases"])]})
+        cases = [*map(Case.parse, fields["cases"])]
+        return cls(fields["rank"], cases, fields["fate"], fields["output"])
 
 
 @dataclass

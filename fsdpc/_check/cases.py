@@ -1,5 +1,7 @@
 """The training stages: which recipes run, and on which transports."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -42,11 +44,10 @@ def on_all_ranks(rank: Rank) -> None:
         figures += _connect(rank, mesh)
 
     for way, (backend, settings) in _ways(rank).items():
-        rank.note(f"in new_group, for {way}")
-        own = rank.new_mesh(backend)
+        own = functools.cache(functools.partial(rank.new_mesh, backend))
         for name, recipe in _PRECISIONS.items():
             with rank.case(f"{way}, {name}") as figures, environment(settings):
-                figures += _prove(rank, own, recipe)
+                figures += _prove(rank, own(), recipe)
 
     for name, recipe in _TECHNIQUES.items():
         with rank.case(name) as figures:

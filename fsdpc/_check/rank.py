@@ -32,6 +32,7 @@ class Rank:
         for name in transport_settings():  # the check tries each value by itself
             os.environ.pop(name, None)
         os.environ["LOCAL_WORLD_SIZE"] = str(told.local_world)
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # fp32's tolerance has no room for it
         os.environ.setdefault("NCCL_DEBUG", "WARN")
         if self.on_one_host:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

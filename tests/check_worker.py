@@ -71,7 +71,11 @@ def pretend_a_card(folder, settings):
             stream=lambda stream: gpu.stream(stream.handle),
         )
 
-    rank.Rank.__init__ = start
+    def new_mesh(self, backend=None, original=rank.Rank.new_mesh):
+        gpu.backends.lends = backend != "gloo"
+        return original(self, backend)
+
+    rank.Rank.__init__, rank.Rank.new_mesh = start, new_mesh
     devices.why_no_cuda = lambda: None
     devices.DRIVER_LIBRARY = library()
     devices.nvrtc_libraries = lambda: (library(),)

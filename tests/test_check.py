@@ -24,6 +24,7 @@ from fsdpc._check.results import Case, Figure, Outcome, Result, WrongValue, verd
 from fsdpc._check.stages import STAGES
 
 TESTS = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 PATIENT = ["--limit=600", "--deadline=3000"]  # for a busy machine
 
 
@@ -85,10 +86,9 @@ def errors(stage):
 
 @pytest.mark.slow
 def test_under_torchrun_each_kind_of_stage_passes_on_the_cpu(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     names = ["kernels", "ranks", "step-fake"]
     arguments = ["-m", "fsdpc", "check", "--json", *PATIENT, "--only", *names]
-    done = subprocess.run([*launcher, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([*TORCHRUN, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     stages = by_name(json.loads(done.stdout)["stages"])  # so only one rank has printed
     assert statuses(stages) == dict.fromkeys(names, "passed")
@@ -208,16 +208,30 @@ def test_a_hang_ends_at_the_limit(check, fault, monkeypatch, tmp_path):
     assert (" in hang\n" in text) == (fault == "hang")  # its stack
 
 
+def command_with_fault(fault, folder):
+    """Python's arguments for the whole command, on workers that meet a fault."""
+    settings = json.dumps({"folder": str(folder), "fault": fault})
+    (script := folder / "command.py").write_text(
+        "import runpy; from fsdpc._check import processes\n"
+        f"processes.WORKER[1:] = {[str(TESTS / 'check_worker.py'), settings]}\n"
+        "runpy.run_module('fsdpc', run_name='__main__')"
+    )
+    return [script, "check", *PATIENT, "--only", "collective"]
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_first_rank_reports_anothers_death(tmp_path):
+    arguments = [*TORCHRUN, *command_with_fault("quit", tmp_path)]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "rank 1 exited with status 0, in the case" in done.stdout
+    assert "still running" not in done.stdout and done.stdout.endswith("FAILED: collective\n")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_no_worker_outlives_the_command(number, tmp_path):
-    settings = json.dumps({"folder": str(tmp_path), "fault": "deaf"})
-    script = (
-        "import runpy; from fsdpc._check import processes; "
-        f"processes.WORKER[1:] = {[str(TESTS / 'check_worker.py'), settings]}; "
-        "runpy.run_module('fsdpc', run_name='__main__')"
-    )
-    arguments = [sys.executable, "-c", script, "check", "--only", "collective", *PATIENT]
+    arguments = [sys.executable, *command_with_fault("deaf", tmp_path)]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(arguments, env=environment) as process:
         while process.poll() is None and not (tmp_path / "hanging").exists():

@@ -147,6 +147,8 @@ def test_the_wheel_trains_on_the_oldest_numpy_and_is_typed(wheel, fresh):
     env.check_numpy(OLDEST_NUMPY)
     env.check_flat()
     env.check_torch()
+    report = json.loads(env.run("-m", "fsdpc", "check", "--json", "--only", "machine", "one-rank"))
+    assert [stage["status"] for stage in report["stages"]] == ["passed", "passed"]
     (env.work / "user.py").write_text(USER_CODE)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", env.python]
     run(*mypy, "user.py", cwd=env.work)

@@ -75,6 +75,7 @@ class Slot:
 
     def take_over(self, original: torch.Tensor) -> None:
         """Put the shard in the place of the parameter that it was cut from."""
+        self.keep_grad_dtype(self.shard)
         self.put(self.shard)
         _slots_by_module.setdefault(self.module(), weakref.WeakKeyDictionary())[self] = None
         self.rebind(self.shard, original)

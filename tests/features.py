@@ -5,6 +5,7 @@ import torch
 import torch.distributed.fsdp
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_common, _fsdp_state
 
+FSDP2_FOLLOWS_GRAD_DTYPE = hasattr(torch.Tensor, "_has_grad_dtype_override")
 FSDP2_FINALIZES_BY_HAND = hasattr(torch.distributed.fsdp.FSDPModule, "finalize_backward")
 
 

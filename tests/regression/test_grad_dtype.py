@@ -127,11 +127,13 @@ def test_a_grad_dtype_outlasts_whatever_rebuilds_the_shard(rank, world, rebuild)
 def test_only_a_grad_dtype_that_was_chosen_stays_behind_in_a_cast(rank, world):
     assert_sums_in(fully_shard(Emitter(FP32)).to(BF16), BF16)
     assert_sums_in(fully_shard(Emitter(FP32, grad_dtype=FP32)).to(BF16), FP32)
+    model = fully_shard(Emitter(FP32, grad_dtype=FP32))
+    model.layer.to(BF16)  # which passes no unit
+    assert_sums_in(model, FP32)
     model = fully_shard(Emitter(FP32))
     model.layer.weight.grad_dtype = FP32
     assert_sums_in(copy.deepcopy(model).to(BF16), FP32)
-    model.to(FP16).layer.to(BF16)  # the second passes no unit
-    assert_sums_in(model, FP32)
+    assert_sums_in(model.to(BF16), FP32)
 
 
 @on_ranks(2)

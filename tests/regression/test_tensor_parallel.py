@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from features import needs_fsdp2_with_mesh_dims, needs_mesh_per_parameter
+from features import FSDP2_FOLLOWS_GRAD_DTYPE, needs_fsdp2_with_mesh_dims, needs_mesh_per_parameter
 from meshes import assert_trains_like_fsdp2, mesh_of, one_backward
 from oracle import BF16, FP32, FP32_ROUNDING, assert_same, batch, batch_loss, score
 from ranks import on_ranks
@@ -106,7 +106,10 @@ def test_units_may_pass_unevenly_sharded_dtensors_to_each_other(rank, world):
 
     def build(library):
         model = nn.Sequential(nn.LayerNorm(8), nn.LayerNorm(8))
-        policy = library.MixedPrecisionPolicy(BF16, FP32, FP32)
+        # An older FSDP2 sums a norm's gradient over the tensor-parallel ranks in the compute dtype.
+        policy = library.MixedPrecisionPolicy(
+            BF16 if FSDP2_FOLLOWS_GRAD_DTYPE else FP32, FP32, FP32
+        )
         for layer in model:
             parallelize_module(layer, mesh["tensor"], SequenceParallel(sequence_dim=0))
             library.fully_shard(layer, mesh=mesh["data"], mp_policy=policy)

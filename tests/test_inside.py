@@ -41,6 +41,8 @@ def test_a_meta_models_summary_is_what_it_then_holds(rank, world, backend):
         model = Net()
     expected = fsdpc.summary(model)
     root, block = expected.units
+    # Each parameter starts at a multiple of 64 bytes, or on a GPU of 256.
+    gathered = 1088 + 128 + 1088 if backend.device == "cpu" else 1280 + 256 + 1280
     assert dataclasses.asdict(block) == {
         "name": "block",
         "parameters": 2 * 16 * 33 + 33,
@@ -53,7 +55,7 @@ def test_a_meta_models_summary_is_what_it_then_holds(rank, world, backend):
         "transport": backend.transport,
         "shard_bytes": 4 * (17 * 16 + 17 + 8 * 33),
         "gradient_bytes": 4 * (17 * 16 + 8 * 33),
-        "gathered_bytes": 1088 + 128 + 1088,  # each parameter starts at a multiple of 64
+        "gathered_bytes": gathered,
     }
     assert root.compute_dtypes == (BF16, FP32)
     assert expected.unsharded_bytes == 2 * 16 * 4 + 8

@@ -198,7 +198,6 @@ def test_ranks_that_disagree_all_raise_and_can_go_on():
         ({"shapes": {"w": np.ones((2, 3))}}, TypeError, "shape of w must be a tuple of ints"),
         ({"shapes": {"w": (-1, 3)}}, ValueError, "parameter w: its size -1 is out of range"),
         ({"shapes": {"w": (1 << 40, 1 << 40)}}, ValueError, "out of range"),
-        ({"shapes": {"w": (1 << 50,)}}, MemoryError, "allocate"),
         ({"shapes": {"w": (1,) * 17}}, NotImplementedError, "17 dimensions"),
         ({"dtype": None}, TypeError, "dtype must be a dtype"),
         ({"dtype": "fp32"}, TypeError, "dtype must be a dtype or the name of one, not 'fp32'"),
@@ -214,6 +213,15 @@ def test_ranks_that_disagree_all_raise_and_can_go_on():
 def test_a_bad_declaration_is_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         flat.Unit(**{"group": flat.Group(), "shapes": {"w": (2, 3)}, **arguments})
+
+
+def test_a_unit_that_does_not_fit_in_memory_is_refused():
+    def check(group):
+        with pytest.raises(MemoryError, match="allocate"):
+            flat.Unit(group, {"w": (1 << 50,)})
+
+    # After a failure, glibc moves the thread to another heap, which later tests would inherit.
+    in_group(check, 1)
 
 
 @pytest.mark.parametrize("method", ["load", "accumulate", "reduce"])

@@ -17,7 +17,7 @@ from fsdpc._mesh import DataMesh
 from fsdpc._ranks import ranks_of
 from fsdpc._shards import Shards
 from fsdpc._slots import Slot
-from fsdpc._tensors import PLAIN, dtype_name, readable
+from fsdpc._tensors import PLAIN, dtype_name, imported, readable
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -303,8 +303,7 @@ class Group:
         if self._packer is not None:
             function = self._options.input_function
             gradients = self._packer.apply(function, gradients, shards, reducer.sync)
-        earlier = None if self.is_replicated else self._early_totals()
-        _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients, earlier)
+        _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients)
         if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
             self._arrived = arrivals.agree(r.peers for r in (self.ranks, self._replicas) if r)
 
@@ -316,13 +315,6 @@ class Group:
         self.obey()
         return holds
 
-    def _early_totals(self) -> Gradients | None:
-        """The sharded gradients that a last stage may add to from its start, beside compute."""
-        reducer = self.reducer
-        if reducer.delivering_early and reducer.sync and not reducer.unfinished:
-            return self.shards.unshared_gradients()
-        return None
-
     def has_leaves(self) -> bool:
         """Whether the leaves are those of the present plan."""
         return self.memory is not None and self.memory.layout is self.shards.layout
@@ -333,7 +325,7 @@ class Group:
         if reducer.before_replicas:
             if self._custom_replicas is not None:
                 self._custom_replicas.serve(self._collectives)
-            _compat.profiled("reduce", self.name, reducer.pass_to_replicas, self._early_totals())
+            _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
         elif not reducer.unfinished:
             earlier = shards.local_gradients()
             shards.receive_gradients(
@@ -343,7 +335,7 @@ class Group:
             reduced = _compat.profiled(
                 "reduce", self.name, reducer.finish_reduction, (None,) * len(shards.params)
             )
-            results = {index: torch.from_dlpack(capsule) for index, capsule in reduced}
+            results = {index: imported(result) for index, result in reduced}
             if self._options.hook is not None:
                 results = self._options.hook.apply(results, shards)
             shards.add_gradients(results, self._arrived)

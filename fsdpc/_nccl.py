@@ -59,4 +59,4 @@ def _exit() -> None:
             core.drain(EXIT_SECONDS)
         except RuntimeError as error:
             print(f"fsdpc: exiting although {error}", file=sys.stderr)
-        core.let_go(False)
+            core.let_go(False)  # torch will free the communicator under the watchdog's eyes

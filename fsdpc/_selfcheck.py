@@ -5,7 +5,7 @@ import torch
 from fsdpc import _C
 from fsdpc._c10d import Peers
 from fsdpc._compat import groups
-from fsdpc._tensors import dtype_name
+from fsdpc._tensors import dtype_name, imported
 
 # Master and compute dtype, and the columns.
 _CASES = [
@@ -56,8 +56,8 @@ def check_transport(group: _C.Group, peers: Peers) -> None:
     weight = 3 * (rank == 0) + (rank == world - 1)
     gradients = tuple((weight * whole).to(torch.bfloat16) for whole in wholes)
     unit.start_reduction(gradients)
-    totals = tuple(torch.from_dlpack(x) for _, x in unit.finish_reduction((None,) * len(wholes)))
-    unit.start_reduction(gradients, totals)
+    totals = tuple(imported(x) for _, x in unit.finish_reduction((None,) * len(wholes)))
+    unit.start_reduction(gradients)
     unit.finish_reduction(totals)
     reduced = [torch.equal(t, (4 * mine).to(t.dtype)) for t, mine in zip(totals, own, strict=True)]
 

@@ -199,13 +199,6 @@ class Shards:
             for param, grad, name in zip(self.params, found, self.names, strict=True)
         )
 
-    def unshared_gradients(self) -> tuple[torch.Tensor | None, ...]:
-        """Those of `local_gradients` that no other group's reduction can add to."""
-        return tuple(
-            grad if grad is None or tied[0].count_holders() == len(tied) else None
-            for grad, tied in zip(self.local_gradients(), self.slots_of, strict=True)
-        )
-
     def receive_gradients(self, reduced: list[tuple[int, Any]]) -> None:
         """Take the engine's finished results."""
         hooked = self.roster.deliver(reduced)

@@ -69,10 +69,6 @@ class Slot:
     def has_grad_dtype(self) -> bool:
         return self._grad_dtype is not None
 
-    def count_holders(self) -> int:
-        """How many slots of any unit hold this one's shard, or once did."""
-        return len(self._fellows)
-
     def take_over(self, original: torch.Tensor) -> None:
         """Put the shard in the place of the parameter that it was cut from."""
         self.keep_grad_dtype(self.shard)

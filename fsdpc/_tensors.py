@@ -97,3 +97,8 @@ def by_kind(
     for tensor in tensors:
         kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     return kinds
+
+
+def imported(result: object) -> torch.Tensor:
+    """One of the engine's results, which is a capsule or a tensor already."""
+    return result if isinstance(result, torch.Tensor) else torch.from_dlpack(result)

@@ -1,6 +1,7 @@
 """What a Llama block's step costs a GPU and its host, as the doubles count it."""
 
 import collections
+import time
 from typing import NamedTuple
 
 import backends
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from oracle import BF16, FP32
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdpc import MixedPrecisionPolicy, fully_shard
 from fsdpc._compat import groups
@@ -85,10 +86,16 @@ def test_the_compute_stream_only_copies_the_gradients_in(rank, world):
     assert found.beside_compute == pytest.approx(12 / world + 8 * (1 - direct), abs=0.01)
 
 
-@pytest.mark.parametrize("change", [{"accumulate": True}, {"factor": 3}], ids=str)
+@on_ranks(2, 8)
+def test_adding_to_a_kept_gradient_is_one_more_launch_on_a_shard(rank, world):
+    found = costs(accumulate=True)
+    assert found.on_compute == 6 + 12 / world
+    assert (found.launches[COMPUTE, "sum"], found.launches[1, "sum"]) == (2, 0)
+
+
 @on_ranks(2)
-def test_a_delivery_runs_beside_compute(rank, world, change):
-    found = costs(**change)
+def test_a_delivery_runs_beside_compute(rank, world):
+    found = costs(factor=3)
     assert found.on_compute == 6
     assert (found.launches[COMPUTE, "sum"], found.launches[1, "sum"]) == (1, 1)
 
@@ -164,6 +171,18 @@ def test_only_the_root_asks_for_the_timeout(rank, world):
     groups.timeout_of = lambda *args: asked.append(args) or ask(*args)
     step()
     assert 0 < len(asked) < 26  # also when a wait for another rank is long
+
+
+@on_ranks(2)
+def test_a_group_that_the_root_does_not_use_is_asked_now_and_then(rank, world):
+    other, asked, ask = dist.new_group(), [], groups.timeout_of
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    fully_shard(model[1], mesh=DeviceMesh.from_group(other, "cpu"))
+    fully_shard(model)(torch.ones(8)).sum().backward()
+    groups.timeout_of = lambda group, device: asked.append(group) or ask(group, device)
+    time.sleep(1.1)
+    model(torch.ones(8)).sum().backward()
+    assert other in asked
 
 
 @on_ranks(2)

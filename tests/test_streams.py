@@ -97,6 +97,9 @@ def use_every_wait(rank, world, ignored_wait=""):
         twins = tower(rank, world)
         twins.train(steps=2)
         unshard_across_streams(twins)
+        twins.model.set_gradient_divide_factor(3, recurse=True)
+        batch_loss(twins.model, rank, 0).backward()
+        Descent(twins.model.parameters()).step()
     return {entry.what for entry in select(journal, "wait")}
 
 
@@ -106,7 +109,7 @@ WAITS = [
     "all-reduce after compute",
     "compute after all-gather",
     "compute after pack",  # which unpacks what an all-gather has staged
-    "compute after sum",  # which delivers what a reduce-scatter has summed
+    "compute after sum",  # which divides what a reduce-scatter has summed
     "compute after reduce-scatter",
     "compute after all-reduce",
     "compute after compute",  # the stream that allocated a buffer, after another that used it
@@ -396,25 +399,6 @@ def test_a_process_group_is_given_no_uninitialised_numbers_to_sum(rank, world):
     fully_shard(model, shard_placement_fn=lambda p: Shard(p.ndim - 1) if p.ndim else None)
     model(torch.ones(7)).sum().backward()
     assert seen and not any(seen)
-
-
-@both_gathers
-@on_ranks(2)
-def test_a_gradient_that_appears_during_its_reduction_is_added_to(rank, world):
-    twins = tower(rank, world)
-    late = twins.model[3].weight
-
-    def assign(*_):  # the later block's reduction has started, and is still open
-        late.grad = torch.ones_like(late)
-
-    def hook_output(module, args, output):
-        output.grad_fn.register_hook(assign)
-
-    twins.model[2].register_forward_hook(hook_output, prepend=True)
-    batch_loss(twins.model, rank, 0).backward()
-    twins.oracle.model[3].weight.grad = torch.ones(WIDTH, WIDTH)
-    twins.oracle.backward(batch_loss, 0)
-    twins.check_gradients()
 
 
 @pytest.mark.backends("double-nccl")

@@ -160,8 +160,8 @@ static int64_t result_room(const fsdpc_reduction *job, int index) {
 }
 
 fsdpc_status fsdpc_place_results(const fsdpc_reduction *job, const fsdpc_device *device,
-                                 fsdpc_buffer **fresh, fsdpc_error *error) {
-    const fsdpc_term *earlier = job->earlier;
+                                 const fsdpc_term *earlier, fsdpc_buffer **fresh,
+                                 fsdpc_error *error) {
     int64_t bytes = 0;
     for (int i = 0; i < job->plan->count; i++) {
         fsdpc_gradient *entry = &job->gradients[i];
@@ -180,20 +180,26 @@ fsdpc_status fsdpc_place_results(const fsdpc_reduction *job, const fsdpc_device 
     return FSDPC_OK;
 }
 
-// It is rare, so a launch for each will do.
 fsdpc_status fsdpc_join_results(const fsdpc_reduction *job, const fsdpc_device *device,
-                                fsdpc_error *error) {
-    for (int i = 0; job->earlier && i < job->plan->count; i++) {
+                                const fsdpc_term *earlier, fsdpc_error *error) {
+    fsdpc_sum *sums = new_array(job->plan->count, sizeof *sums);
+    fsdpc_term *terms = sums ? new_array(job->plan->count, sizeof *terms) : NULL;
+    int count = 0;
+    for (int i = 0; terms && i < job->plan->count; i++) {
         fsdpc_gradient *entry = &job->gradients[i];
-        if (!entry->reduced || entry->accumulate || !job->earlier[i].dtype)
+        if (!entry->reduced || !earlier[i].dtype)
             continue;
-        fsdpc_term result = {entry->shard, fsdpc_result_dtype(job, i)};
-        entry->shard = (void *)job->earlier[i].data;
+        terms[i] = (fsdpc_term){entry->shard, fsdpc_result_dtype(job, i)};
+        entry->shard = (void *)earlier[i].data;
         entry->accumulate = true;
-        fsdpc_sum sum = fsdpc_result_sum(job, i, &result, 1);
-        sum.reduce = result.dtype;
-        sum.divisor = 1;
-        FSDPC_TRY(device->sum(device, &sum, 1, error));
+        sums[count] = fsdpc_result_sum(job, i, &terms[i], 1);
+        sums[count].reduce = terms[i].dtype;
+        sums[count++].divisor = 1;
     }
-    return FSDPC_OK;
+    fsdpc_status status = !terms  ? fsdpc_no_memory(error)
+                          : count ? device->sum(device, sums, count, error)
+                                  : FSDPC_OK;
+    free(terms);
+    free(sums);
+    return status;
 }

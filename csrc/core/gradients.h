@@ -47,11 +47,12 @@ void fsdpc_gradients_drop_unsynced(fsdpc_gradients *);
 fsdpc_status fsdpc_gradients_share(fsdpc_gradients *, const fsdpc_plan *, fsdpc_group *,
                                    bool with_dtypes, double waited, fsdpc_error *);
 
-// Gives each of those a place for its result: the job's `earlier` gradient if that has a dtype, or
-// else in `*fresh`.
+// Gives each of those a place for its result: `earlier[i]` if that has a dtype, or else in
+// `*fresh`. `earlier` may be NULL.
 fsdpc_status fsdpc_place_results(const fsdpc_reduction *, const fsdpc_device *,
-                                 fsdpc_buffer **fresh, fsdpc_error *);
+                                 const fsdpc_term *earlier, fsdpc_buffer **fresh, fsdpc_error *);
 
-// For results that were placed and written early: adds those to the job's `earlier` gradients that
-// have appeared since.
-fsdpc_status fsdpc_join_results(const fsdpc_reduction *, const fsdpc_device *, fsdpc_error *);
+// For results that were placed and written early: adds each to `earlier[i]`, if that has a dtype,
+// which then is its place.
+fsdpc_status fsdpc_join_results(const fsdpc_reduction *, const fsdpc_device *,
+                                const fsdpc_term *earlier, fsdpc_error *);

@@ -22,6 +22,7 @@ typedef struct fsdpc_spec {
     fsdpc_dtype compute; // if set, takes the place of the policy's
     bool trainable;
     fsdpc_dtype grad; // if set, what its sharded gradient has in place of the master dtype
+    int64_t reserved; // the least elements that it gets room for in a staging buffer
     bool tight;       // no padding may follow it in the gathered copy
 } fsdpc_spec;
 

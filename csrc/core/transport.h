@@ -58,11 +58,8 @@ typedef struct fsdpc_reduction {
     double divisor;
     const char *label;
     void *flight;
-    bool unfinished; // more will be done to the results, so they stay in the reduce dtype
-    // The rest is for placing the results, and each may be NULL.
-    const fsdpc_term *earlier; // the sharded gradients so far
-    // Holds every expected gradient, those of one dtype side by side, and may be overwritten.
-    fsdpc_buffer *carried;
+    bool unfinished;       // more will be done to the results, so they stay in the reduce dtype
+    fsdpc_buffer *carried; // an earlier stage's results, which a start may overwrite; or NULL
     fsdpc_buffer *results; // set by a start that delivers early; it lasts until the finish
 } fsdpc_reduction;
 
@@ -120,7 +117,9 @@ struct fsdpc_transport {
     bool reads_dtypes;
     // Whether start_gather needs `gathered` already, unless the plan is mostly staged.
     bool gathers_in_place;
-    // Whether start_reduction also places the results, and queues the writing of them.
+    // Whether start_reduction also places the results, and queues the writing of them. It never
+    // touches a gradient that the user has: until the finish, autograd may add to that, or a
+    // failure may leave the reduction discarded.
     bool delivers_early;
     // The seconds for which it has made its callers wait for other ranks.
     double waited;

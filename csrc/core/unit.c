@@ -204,8 +204,7 @@ static double stage_divisor(const fsdpc_unit *unit) {
     return 1;
 }
 
-static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier,
-                                     fsdpc_error *error) {
+static fsdpc_status launch_reduction(fsdpc_unit *unit, fsdpc_error *error) {
     const fsdpc_plan *plan = unit->plan;
     fsdpc_gradients *gradients = unit->gradients;
     fsdpc_transport *transport = fsdpc_unit_transport(unit);
@@ -216,6 +215,7 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier
                            .dtypes = gradients->dtypes,
                            .divisor = stage_divisor(unit),
                            .label = unit->reduction_label,
+                           .carried = unit->inherited,
                            .unfinished = unit->replicas || unit->settings.unfinished};
     // Every rank knows if none has a gradient. A later stage may still bring some.
     bool any = job.unfinished;
@@ -226,8 +226,6 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier
         return FSDPC_OK;
     }
     if (transport->start_reduction) {
-        job.earlier = job.unfinished ? NULL : earlier;
-        job.carried = gradients->unsynced ? NULL : unit->inherited;
         FSDPC_TRY(transport->start_reduction(transport, &job, error));
         fsdpc_gradients_drop_unsynced(gradients);
     }
@@ -238,8 +236,7 @@ static fsdpc_status launch_reduction(fsdpc_unit *unit, const fsdpc_term *earlier
 }
 
 // Reduces, or keeps, the gradients that have been taken.
-static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, const fsdpc_term *earlier,
-                                 fsdpc_error *error) {
+static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, fsdpc_error *error) {
     const char *name = unit->subject.name;
     fsdpc_gradients *gradients = unit->gradients;
     fsdpc_status status = FSDPC_OK;
@@ -253,24 +250,23 @@ static fsdpc_status send_or_keep(fsdpc_unit *unit, bool sync, const fsdpc_term *
     snprintf(unit->reduction_label, sizeof unit->reduction_label, "%s: %s%s", name,
              fsdpc_operation_name(FSDPC_REDUCE),
              unit->plan->replicated ? " over the replicas" : "");
-    status = fsdpc_group_settle(unit->group, launch_reduction(unit, earlier, error));
+    status = fsdpc_group_settle(unit->group, launch_reduction(unit, error));
     return fsdpc_at(error, status, "%s", unit->reduction_label);
 }
 
-static fsdpc_status start_stage(fsdpc_unit *unit, bool sync, const fsdpc_term *earlier,
-                                fsdpc_error *error) {
-    TRY_TIMED(unit, send_or_keep(unit, sync, earlier, error));
+static fsdpc_status start_stage(fsdpc_unit *unit, bool sync, fsdpc_error *error) {
+    TRY_TIMED(unit, send_or_keep(unit, sync, error));
     return FSDPC_OK;
 }
 
 fsdpc_status fsdpc_unit_start_reduction(fsdpc_unit *unit, const fsdpc_term *arrived,
-                                        const fsdpc_term *earlier, fsdpc_error *error) {
+                                        fsdpc_error *error) {
     if (unit->reduction.plan || fsdpc_unit_last_stage(unit)->reduction.plan)
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s is still open", unit->reduction_label);
     fsdpc_status status = fsdpc_gradients_take(unit->gradients, unit->plan, arrived, error);
     if (status != FSDPC_OK || !fsdpc_gradients_are_expected(unit->gradients))
         return fsdpc_at(error, status, "%s", unit->subject.name);
-    return start_stage(unit, unit->settings.sync, earlier, error);
+    return start_stage(unit, unit->settings.sync, error);
 }
 
 static fsdpc_status collect(fsdpc_unit *unit, const fsdpc_term *earlier, fsdpc_buffer **fresh,
@@ -282,17 +278,17 @@ static fsdpc_status collect(fsdpc_unit *unit, const fsdpc_term *earlier, fsdpc_b
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s has no open reduction", unit->subject.name);
     const fsdpc_device *device = unit->group->device;
     fsdpc_status status = FSDPC_OK;
-    job.earlier = job.unfinished ? NULL : earlier;
+    earlier = job.unfinished ? NULL : earlier;
     if (job.results)
         *fresh = fsdpc_buffer_retain(job.results);
     else
-        status = fsdpc_place_results(&job, device, fresh, error);
+        status = fsdpc_place_results(&job, device, earlier, fresh, error);
     if (status == FSDPC_OK) {
         unit->reduction.plan = NULL;
         status = transport->finish_reduction(transport, &job, error);
     }
-    if (status == FSDPC_OK && job.results)
-        status = fsdpc_join_results(&job, device, error);
+    if (status == FSDPC_OK && job.results && earlier)
+        status = fsdpc_join_results(&job, device, earlier, error);
     if (status == FSDPC_OK)
         fsdpc_gradients_drop_unsynced(unit->gradients);
     return fsdpc_at(error, status, "%s", job.label);
@@ -304,8 +300,7 @@ static fsdpc_status finish_stage(fsdpc_unit *unit, const fsdpc_term *earlier, fs
     return FSDPC_OK;
 }
 
-fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, const fsdpc_term *earlier,
-                                         fsdpc_error *error) {
+fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, fsdpc_error *error) {
     fsdpc_unit *replicas = unit->replicas;
     if (!replicas || !unit->reduction.plan)
         return FSDPC_OK;
@@ -317,7 +312,7 @@ fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *unit, const fsdpc_term *ear
     if (status == FSDPC_OK) {
         fsdpc_gradients_inherit(replicas->gradients, unit->gradients, unit->plan);
         replicas->inherited = fsdpc_unit_transport(unit)->delivers_early ? unit->carried : NULL;
-        status = start_stage(replicas, unit->settings.all_reduce, earlier, error);
+        status = start_stage(replicas, unit->settings.all_reduce, error);
         replicas->inherited = NULL;
     }
     if (!replicas->reduction.plan || fsdpc_unit_transport(replicas)->start_reduction)

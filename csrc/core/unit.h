@@ -145,14 +145,11 @@ bool fsdpc_unit_owes_reduction(const fsdpc_unit *);
 // Takes each parameter's gradient, whose dtype is none if it has none. Without settings.sync they
 // only join the unsynced sums. Otherwise this is collective, and opens a reduction if there is
 // anything to train; the gradients may then be freed, unless the transport overlaps nothing.
-// `earlier` is as for the finish, or NULL. A transport that delivers beside compute may add to it
-// from now on, so it must last until then.
-fsdpc_status fsdpc_unit_start_reduction(fsdpc_unit *, const fsdpc_term *gradients,
-                                        const fsdpc_term *earlier, fsdpc_error *);
+fsdpc_status fsdpc_unit_start_reduction(fsdpc_unit *, const fsdpc_term *gradients, fsdpc_error *);
 
 // With replicas, finishes the first stage and hands its results to the second. That opens their
 // reduction, or without settings.all_reduce adds to their unsynced sums.
-fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *, const fsdpc_term *earlier, fsdpc_error *);
+fsdpc_status fsdpc_unit_pass_to_replicas(fsdpc_unit *, fsdpc_error *);
 
 // The unit whose reduction gives the results: the replicas, or else the unit itself.
 static inline fsdpc_unit *fsdpc_unit_last_stage(fsdpc_unit *unit) {

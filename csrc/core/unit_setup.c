@@ -177,6 +177,7 @@ static fsdpc_status plan_replicas(fsdpc_unit *unit, fsdpc_error *error) {
     for (int i = 0; i < plan->count; i++) {
         specs[i] = plan->params[i].spec;
         specs[i].dim = FSDPC_REPLICATED;
+        specs[i].reserved = fsdpc_shard_numel(&plan->params[i], 0); // as in the first stage
         fsdpc_shard_shape(&plan->params[i], plan->rank, specs[i].shape);
     }
     fsdpc_status status = fsdpc_unit_plan(unit->replicas, specs, plan->count, error);

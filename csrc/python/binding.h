@@ -116,11 +116,12 @@ typedef struct fsdpc_py_group {
     PyObject *device, *exchange, *timeout;
     fsdpc_fabric *nccl;     // that of the transport, if it is NCCL's
     PyObject *communicator; // gives the one that it borrows, or is NULL
-    bool busy;              // a thread is in the core, without the GIL
+    double timeout_asked_at;
+    bool busy; // a thread is in the core, without the GIL
 } fsdpc_py_group;
 
-// Ahead of a call that may launch: fetches the communicator that the group borrows and, if asked,
-// its timeout. That one takes longer, and seldom changes.
+// Ahead of a call that may launch: fetches the communicator that the group borrows and, if asked
+// or once a second, its timeout. That one takes longer, and seldom changes.
 bool fsdpc_py_brief(fsdpc_py_group *, bool with_timeout);
 
 // Sets `busy`, unless another call has. The caller clears it.

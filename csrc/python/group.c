@@ -177,8 +177,12 @@ bool fsdpc_py_brief(fsdpc_py_group *self, bool with_timeout) {
         return true;
     fsdpc_host *host = &self->group.host;
     fsdpc_error error;
-    if (with_timeout && host_poll(self, &host->timeout, &error) != FSDPC_OK)
-        return false;
+    double now = fsdpc_now();
+    if (with_timeout || now - self->timeout_asked_at > 1) {
+        if (host_poll(self, &host->timeout, &error) != FSDPC_OK)
+            return false;
+        self->timeout_asked_at = now;
+    }
     if (!self->communicator)
         return true;
     PyObject *fetch = Py_NewRef(self->communicator), *address = PyObject_CallNoArgs(fetch);

@@ -12,7 +12,7 @@ typedef struct place {
 } place;
 
 // What _compat lends: see `TORCH` there.
-enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, HOOKS, TORCH_ITEMS };
+enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, BASE, HOOKS, TORCH_ITEMS };
 
 typedef struct roster {
     PyVarObject ob_base;
@@ -227,13 +227,25 @@ static PyObject *gradients(roster *self, PyObject *unused) {
     return fsdpc_py_none_if(succeeded(found));
 }
 
-static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
-    PyObject *dtensor = from_torch(self, DTENSOR);
-    PyObject *local = fsdpc_py_import(result, dtensor);
-    PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
-    PyObject *args[] = {dtensor, local, spec, Py_False};
+// A DTensor takes on its local tensor's offset, and torch cannot save or copy one that has an
+// offset. So a view is put in afterwards.
+static PyObject *wrap(roster *self, PyObject *local, bool may_be_view, PyObject *spec) {
+    PyObject *base =
+        may_be_view ? PyObject_GetAttr(local, from_torch(self, BASE)) : Py_NewRef(Py_None);
+    PyObject *args[] = {from_torch(self, DTENSOR), base == Py_None ? local : base, spec, Py_False};
     PyObject *wrapped =
-        spec ? PyObject_Vectorcall(from_torch(self, WRAP), args, 3, names.keywords) : NULL;
+        base ? PyObject_Vectorcall(from_torch(self, WRAP), args, 3, names.keywords) : NULL;
+    if (wrapped && base != Py_None &&
+        PyObject_SetAttr(wrapped, from_torch(self, LOCAL), local) != 0)
+        Py_CLEAR(wrapped);
+    Py_XDECREF(base);
+    return wrapped;
+}
+
+static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
+    PyObject *local = fsdpc_py_import(result, from_torch(self, DTENSOR));
+    PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
+    PyObject *wrapped = spec ? wrap(self, local, local == result, spec) : NULL;
     bool ok = wrapped && PyObject_SetAttr(shard, names.grad, wrapped) == 0;
     Py_XDECREF(wrapped);
     Py_XDECREF(spec);

@@ -51,7 +51,6 @@ static void destroy(PyObject *object) {
     }
     if (open)
         unclaim(self);
-    Py_XDECREF(self->earlier);
     Py_XDECREF(self->gradients);
     Py_XDECREF(self->gathered);
     for (int g = 0; g < GROUPS; g++)
@@ -69,8 +68,6 @@ static bool conclude(py_unit *self, fsdpc_status status, const fsdpc_error *erro
     }
     if (!self->unit.reduction.plan)
         Py_CLEAR(self->gradients);
-    if (!fsdpc_unit_last_stage(&self->unit)->reduction.plan)
-        Py_CLEAR(self->earlier);
     if (!fsdpc_unit_is_gathering(&self->unit))
         Py_CLEAR(self->gathered);
     return fsdpc_py_ok(status, error);
@@ -424,34 +421,23 @@ static void append_pair(PyObject **list, int index, PyObject *value) {
     Py_XDECREF(pair);
 }
 
-// Starts the first stage on `gradients`, or without them the second.
-static PyObject *start_stage(py_unit *self, PyObject *gradients, PyObject *totals) {
+static PyObject *start_reduction(py_unit *self, PyObject *tensors) {
     fsdpc_unit *unit = &self->unit;
-    fsdpc_term *arrived = NULL, *earlier = NULL;
-    bool ok = brief(self) &&
-              (!gradients || (arrived = borrow_each(self, gradients, borrow_gradient))) &&
-              (totals == Py_None || (earlier = borrow_each(self, totals, borrow_earlier)));
+    fsdpc_term *gradients = brief(self) ? borrow_each(self, tensors, borrow_gradient) : NULL;
+    bool ok = gradients != NULL;
     if (ok)
-        WORK(self, ok,
-             gradients ? fsdpc_unit_start_reduction(unit, arrived, earlier, &error)
-                       : fsdpc_unit_pass_to_replicas(unit, earlier, &error));
-    if (ok && gradients && unit->reduction.plan && !unit->reduction.flight)
-        Py_XSETREF(self->gradients, Py_NewRef(gradients));
-    if (ok && earlier && fsdpc_unit_last_stage(unit)->reduction.plan)
-        Py_XSETREF(self->earlier, Py_NewRef(totals));
-    PyMem_Free(earlier);
-    PyMem_Free(arrived);
+        WORK(self, ok, fsdpc_unit_start_reduction(unit, gradients, &error));
+    if (ok && unit->reduction.plan && !unit->reduction.flight)
+        Py_XSETREF(self->gradients, Py_NewRef(tensors));
+    PyMem_Free(gradients);
     return fsdpc_py_none_if(ok);
 }
 
-static PyObject *start_reduction(py_unit *self, PyObject *const *args, Py_ssize_t count) {
-    if (count == 1)
-        return start_stage(self, args[0], Py_None);
-    return are_two(count) ? start_stage(self, args[0], args[1]) : NULL;
-}
-
-static PyObject *pass_to_replicas(py_unit *self, PyObject *totals) {
-    return start_stage(self, NULL, totals);
+static PyObject *pass_to_replicas(py_unit *self, PyObject *unused) {
+    bool ok = brief(self);
+    if (ok)
+        WORK(self, ok, fsdpc_unit_pass_to_replicas(&self->unit, &error));
+    return fsdpc_py_none_if(ok);
 }
 
 static PyObject *finish_reduction(py_unit *self, PyObject *tensors) {
@@ -534,8 +520,8 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(begin_backward, METH_NOARGS),
     FSDPC_PY_METHOD(expect_gradients, METH_NOARGS),
     FSDPC_PY_METHOD(owes_reduction, METH_NOARGS),
-    FSDPC_PY_METHOD(start_reduction, METH_FASTCALL),
-    FSDPC_PY_METHOD(pass_to_replicas, METH_O),
+    FSDPC_PY_METHOD(start_reduction, METH_O),
+    FSDPC_PY_METHOD(pass_to_replicas, METH_NOARGS),
     FSDPC_PY_METHOD(finish_reduction, METH_O),
     FSDPC_PY_METHOD(end_backward, METH_FASTCALL),
     FSDPC_PY_METHOD(release, METH_NOARGS),

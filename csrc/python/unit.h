@@ -13,7 +13,6 @@ typedef struct py_unit {
     fsdpc_py_group *groups[GROUPS];
     PyObject *gathered;  // that an open gather may be writing to
     PyObject *gradients; // of an open reduction that has yet to read them
-    PyObject *earlier;   // that an open reduction may be adding to
     struct py_unit *next_orphan;
 } py_unit;
 

@@ -35,10 +35,6 @@ static bool is_gathered_in_place(fsdpc_unit *unit) {
             fsdpc_gathers_in_place(transport_of(neighbours), neighbours->plan));
 }
 
-static bool is_delivering_early(fsdpc_unit *unit) {
-    return transport_of(fsdpc_unit_last_stage(unit))->delivers_early;
-}
-
 typedef struct question {
     bool (*ask)(fsdpc_unit *);
 } question;
@@ -114,6 +110,5 @@ PyGetSetDef fsdpc_py_unit_properties[] = {
     PROPERTY(before_replicas),
     PROPERTY(overlapping),
     PROPERTY(gathered_in_place),
-    PROPERTY(delivering_early),
     {0},
 };

@@ -31,7 +31,7 @@ static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_device *on,
         if (c->pattern == FSDPC_PATTERN_ALL_GATHER) {
             sums[used++] = zeros(c->data, rank * c->count);
             sums[used++] = zeros(fsdpc_own_term(c, rank + 1), later * c->count);
-        } else if (c->received) {
+        } else if (fsdpc_own_sum(c, rank) != terms[i].data) {
             sums[used++] = (fsdpc_sum){c->received, &terms[i], 1,        c->dtype,     c->dtype,
                                        false,       1,         c->count, .repeat = {0}};
         }

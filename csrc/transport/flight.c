@@ -35,7 +35,7 @@ int fsdpc_flight_section(const fsdpc_flight *f, int section, fsdpc_pattern patte
     const fsdpc_section *s = &f->stage->sections[section];
     fsdpc_dtype dtype = fsdpc_section_dtype(section);
     *collective = (fsdpc_collective){
-        .pattern = fsdpc_section_is_common(section) ? FSDPC_PATTERN_ALL_REDUCE : pattern,
+        .pattern = fsdpc_stage_parts(f->stage, section) == 1 ? FSDPC_PATTERN_ALL_REDUCE : pattern,
         .dtype = dtype,
         .count = s->part_bytes / fsdpc_dtype_size(dtype),
         .data = fsdpc_buffer_at(f->buffer, s->start),

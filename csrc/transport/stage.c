@@ -12,31 +12,28 @@ fsdpc_stage *fsdpc_stage_create(const fsdpc_plan *plan) {
     return stage;
 }
 
-static int parts_of(const fsdpc_stage *stage, int section) {
-    return fsdpc_section_is_common(section) ? 1 : stage->plan->world;
-}
-
 void fsdpc_stage_arrange(fsdpc_stage *stage) {
     const fsdpc_plan *plan = stage->plan;
     for (int i = 0; i < plan->count; i++) {
         fsdpc_berth *berth = &stage->berths[i];
         int64_t *used = &stage->sections[berth->section].part_bytes;
         berth->offset = *used;
-        *used +=
-            fsdpc_round_up(fsdpc_shard_numel(&plan->params[i], 0) * berth->width, FSDPC_ALIGNMENT);
+        int64_t numel = fsdpc_shard_numel(&plan->params[i], 0),
+                least = plan->params[i].spec.reserved;
+        *used += fsdpc_round_up((numel > least ? numel : least) * berth->width, FSDPC_ALIGNMENT);
     }
     for (int s = 0; s < FSDPC_SECTIONS; s++) {
         fsdpc_section *section = &stage->sections[s];
         section->start = stage->bytes;
         section->part_bytes = fsdpc_round_up(section->part_bytes, PART_ALIGNMENT);
-        stage->bytes += section->part_bytes * parts_of(stage, s);
+        stage->bytes += section->part_bytes * fsdpc_stage_parts(stage, s);
     }
 }
 
 int64_t fsdpc_stage_offset(const fsdpc_stage *stage, int index, int rank) {
     const fsdpc_berth *berth = &stage->berths[index];
     const fsdpc_section *section = &stage->sections[berth->section];
-    int part = rank % parts_of(stage, berth->section);
+    int part = rank % fsdpc_stage_parts(stage, berth->section);
     return section->start + part * section->part_bytes + berth->offset;
 }
 
@@ -62,7 +59,7 @@ static fsdpc_block block_at(const fsdpc_stage *stage, int index, int rank, int *
         *ranks = stage->plan->world;
     else if (extent.count == chunk)
         *ranks = (int)(param->rows / param->chunk);
-    block.rows = fsdpc_min(*ranks, parts_of(stage, berth->section));
+    block.rows = fsdpc_min(*ranks, fsdpc_stage_parts(stage, berth->section));
     block.staged_pitch = stage->sections[berth->section].part_bytes;
     block.full_pitch = fsdpc_param_is_replicated(param) ? 0 : chunk;
     return block;
@@ -96,7 +93,7 @@ fsdpc_gap *fsdpc_stage_gaps(const fsdpc_stage *stage, int *count) {
             continue;
         int64_t room = ends[berth->section] - berth->offset, before = -1;
         ends[berth->section] = berth->offset;
-        for (int rank = 0; rank < parts_of(stage, berth->section); rank++) {
+        for (int rank = 0; rank < fsdpc_stage_parts(stage, berth->section); rank++) {
             int64_t held = fsdpc_shard_numel(&plan->params[i], rank) * berth->width;
             if (held == before)
                 gaps[*count - 1].rows++;

@@ -2,7 +2,8 @@
 //
 // The buffer has a section for each dtype that a collective must tell apart. A section has one part
 // for each rank, and a part has room for a whole chunk of each of the section's parameters. A
-// common section, for an all-reduce, has one part in all.
+// common section, for an all-reduce, has one part in all, as has every section of a replicated
+// plan. So the buffer of a unit's replicas is laid out as one rank's parts of the unit's own.
 #pragma once
 
 #include "core/device.h"
@@ -38,6 +39,10 @@ typedef struct fsdpc_stage {
 // The caller sets each berth's width and section, calls fsdpc_stage_arrange, and later free().
 fsdpc_stage *fsdpc_stage_create(const fsdpc_plan *);
 void fsdpc_stage_arrange(fsdpc_stage *);
+
+static inline int fsdpc_stage_parts(const fsdpc_stage *stage, int section) {
+    return fsdpc_section_is_common(section) || stage->plan->replicated ? 1 : stage->plan->world;
+}
 
 // Where a rank's shard of a parameter begins. It lies there as it does in the flat buffer.
 int64_t fsdpc_stage_offset(const fsdpc_stage *, int index, int rank);

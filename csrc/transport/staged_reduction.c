@@ -7,7 +7,7 @@
 //
 // With a fabric that queues on streams (table.delivers_early), only the copy-in runs on the current
 // one, so that the gradients can be freed at once. Usually the collectives' sums are the results as
-// they stand; any delivery that is needed follows them on the side stream.
+// they stand; a cast or a division that is left follows them on the side stream.
 #include "transport/flight.h"
 
 #include <stdlib.h>
@@ -32,8 +32,11 @@ static double early_divisor(const fsdpc_flight *f, const fsdpc_reduction *job, i
 
 static void arrange(fsdpc_flight *f, const fsdpc_reduction *job) {
     for (int i = 0; i < job->plan->count; i++) {
-        fsdpc_dtype reduce = job->plan->params[i].reduce;
-        int first = fsdpc_param_is_replicated(&job->plan->params[i]) ? FSDPC_COMMON : 0;
+        const fsdpc_param *param = &job->plan->params[i];
+        fsdpc_dtype reduce = param->reduce;
+        bool common =
+            job->plan->replicated ? param->spec.ndim == 0 : fsdpc_param_is_replicated(param);
+        int first = common ? FSDPC_COMMON : 0;
         if (swaps_terms(f))
             f->stage->berths[i].width = fsdpc_wire_width(job, i);
         else if (job->gradients[i].expected)
@@ -70,6 +73,8 @@ static fsdpc_status normalise(const fsdpc_flight *f, const fsdpc_reduction *job,
                               .count = mine->dtype || !swaps_terms(f) ? block->count : 0,
                               .repeat = {block->rows, block->staged_pitch,
                                          block->full_pitch * fsdpc_dtype_size(mine->dtype)}};
+        if (sums[b].to == terms[b].data && sums[b].divisor == 1)
+            sums[b].count = 0;
         if (job->plan->params[block->index].outer > 1) // slices lie close, however wide the berth
             sums[b].repeat.to_pitch = block->count * fsdpc_dtype_size(wire);
     }
@@ -100,21 +105,14 @@ static fsdpc_status clear_gaps(const fsdpc_flight *f, fsdpc_error *error) {
 
 // ---- Delivering
 
-// Whether the replicas sum an earlier stage's results where those lie, without a copy-in.
-static bool takes_over(const fsdpc_flight *f, const fsdpc_reduction *job) {
-    return job->carried && f->transport->table.delivers_early;
-}
-
 // The terms of this rank's rows of one parameter. Returns how many there are.
 static int find_terms(const fsdpc_flight *f, const fsdpc_reduction *job, int index,
                       fsdpc_term *terms) {
     const fsdpc_plan *plan = job->plan;
     if (!swaps_terms(f)) {
-        const void *sum =
-            takes_over(f, job)
-                ? job->gradients[index].full
-                : fsdpc_buffer_at(f->buffer, fsdpc_stage_offset(f->stage, index, plan->rank));
-        terms[0] = (fsdpc_term){sum, plan->params[index].reduce};
+        terms[0] = (fsdpc_term){
+            fsdpc_buffer_at(f->buffer, fsdpc_stage_offset(f->stage, index, plan->rank)),
+            plan->params[index].reduce};
         return 1;
     }
     int count = 0;
@@ -148,34 +146,55 @@ static fsdpc_status deliver(const fsdpc_flight *f, const fsdpc_reduction *job, f
     return status;
 }
 
-// ---- Placing the results at the start
+// ---- Starting
 
 // Whether each result is just its sum, or with `scaled` a multiple of that.
 static bool sums_are_results(const fsdpc_flight *f, const fsdpc_reduction *job, bool scaled) {
     for (int i = 0; i < job->plan->count; i++)
         if (job->gradients[i].expected &&
-            ((job->earlier && job->earlier[i].dtype) ||
-             fsdpc_result_dtype(job, i) != job->plan->params[i].reduce ||
+            (fsdpc_result_dtype(job, i) != job->plan->params[i].reduce ||
              (!scaled && early_divisor(f, job, i) != job->divisor)))
             return false;
     return true;
 }
 
-// The results are this rank's part of each section. Those of one dtype are neighbours, so that one
-// all-reduce over the replicas can follow.
+// Whether an earlier stage's results lie as the copy-in would lay them. They do unless this rank
+// has sums from earlier microbatches, and the other ranks cannot tell the difference.
+static bool can_take_over(const fsdpc_flight *f, const fsdpc_reduction *job) {
+    bool can = job->carried && f->transport->table.delivers_early;
+    for (int i = 0; can && i < job->plan->count; i++)
+        can = !job->gradients[i].expected ||
+              job->gradients[i].full ==
+                  fsdpc_buffer_at(job->carried, fsdpc_stage_offset(f->stage, i, 0));
+    return can;
+}
+
+static fsdpc_status allocate(fsdpc_flight *f, const fsdpc_reduction *job, fsdpc_error *error) {
+    int64_t bytes = (swaps_terms(f) ? 2 : 1) * f->stage->bytes;
+    if (!can_take_over(f, job))
+        return job->plan->replicated
+                   ? fsdpc_buffer_create_for_results(f->on, bytes, &f->buffer, error)
+                   : fsdpc_buffer_create(f->on, bytes, &f->buffer, error);
+    f->buffer = fsdpc_buffer_retain(job->carried);
+    return FSDPC_OK;
+}
+
+// Makes the results this rank's part of each section, and says where those are. An all-reduce
+// leaves them in its buffer: the replicas' reductions all stay open until backward ends, so a
+// second one would cost as much as all gradients do.
 static fsdpc_status place_as_parts(fsdpc_flight *f, const fsdpc_reduction *job,
                                    void *parts[FSDPC_SECTIONS], fsdpc_error *error) {
     const fsdpc_stage *stage = f->stage;
     int64_t bytes = 0;
     for (int s = 0; s < FSDPC_SECTIONS; s++)
         bytes += stage->sections[s].part_bytes;
-    FSDPC_TRY(fsdpc_buffer_create_for_results(f->on, bytes, &f->results, error));
+    if (job->plan->replicated)
+        f->results = fsdpc_buffer_retain(f->buffer);
+    else
+        FSDPC_TRY(fsdpc_buffer_create_for_results(f->on, bytes, &f->results, error));
     char *next = f->results->memory.data;
-    for (int dtype = FSDPC_F64; dtype <= FSDPC_F16; dtype++)
-        for (int s = dtype; s < FSDPC_SECTIONS; s += FSDPC_COMMON) {
-            parts[s] = next;
-            next += stage->sections[s].part_bytes;
-        }
+    for (int s = 0; s < FSDPC_SECTIONS; next += stage->sections[s++].part_bytes)
+        parts[s] = next;
     for (int i = 0; i < job->plan->count; i++)
         if (job->gradients[i].expected)
             job->gradients[i].shard =
@@ -183,40 +202,8 @@ static fsdpc_status place_as_parts(fsdpc_flight *f, const fsdpc_reduction *job,
     return FSDPC_OK;
 }
 
-// The replicas' reductions all stay open until backward ends, so a second buffer would cost as much
-// as all gradients do.
-static void place_on_terms(fsdpc_flight *f, const fsdpc_reduction *job) {
-    f->results = fsdpc_buffer_retain(f->buffer);
-    for (int i = 0; i < job->plan->count; i++) {
-        fsdpc_term sum;
-        find_terms(f, job, i, &sum);
-        job->gradients[i].shard = (void *)sum.data;
-    }
-}
-
-// ---- The two ways to start
-
-static fsdpc_status copy_in_and_launch(fsdpc_flight *f, const fsdpc_reduction *job,
-                                       fsdpc_error *error) {
-    const fsdpc_transport *table = &f->transport->table;
-    bool early = table->delivers_early, replicated = job->plan->replicated;
-    bool as_summed = early && sums_are_results(f, job, replicated);
-    void *parts[FSDPC_SECTIONS] = {0};
-    arrange(f, job);
-    int64_t bytes = (swaps_terms(f) ? 2 : 1) * f->stage->bytes;
-    if (as_summed && replicated) {
-        FSDPC_TRY(fsdpc_buffer_create_for_results(f->on, bytes, &f->buffer, error));
-        place_on_terms(f, job);
-    } else {
-        FSDPC_TRY(fsdpc_buffer_create(f->on, bytes, &f->buffer, error));
-        if (early)
-            FSDPC_TRY(as_summed ? place_as_parts(f, job, parts, error)
-                                : fsdpc_place_results(job, f->on, &f->results, error));
-    }
-    if (!early && !swaps_terms(f))
-        FSDPC_TRY(clear_gaps(f, error));
-    FSDPC_TRY(normalise(f, job, error));
-
+static fsdpc_status launch(fsdpc_flight *f, const fsdpc_reduction *job, void *parts[FSDPC_SECTIONS],
+                           fsdpc_error *error) {
     fsdpc_collective collectives[FSDPC_SECTIONS];
     fsdpc_pattern pattern =
         swaps_terms(f) ? FSDPC_PATTERN_ALL_TO_ALL : FSDPC_PATTERN_REDUCE_SCATTER;
@@ -225,74 +212,36 @@ static fsdpc_status copy_in_and_launch(fsdpc_flight *f, const fsdpc_reduction *j
         if (fsdpc_flight_section(f, s, pattern, &collectives[count]))
             collectives[count++].received =
                 swaps_terms(f) ? fsdpc_buffer_at(f->buffer, f->stage->bytes) : parts[s];
+    return fsdpc_flight_launch(f, collectives, count, job->label, error);
+}
+
+static fsdpc_status start(fsdpc_flight *f, const fsdpc_reduction *job, fsdpc_error *error) {
+    bool early = f->transport->table.delivers_early, replicated = job->plan->replicated;
+    bool as_summed = early && sums_are_results(f, job, replicated);
+    void *parts[FSDPC_SECTIONS] = {0};
+    arrange(f, job);
+    FSDPC_TRY(allocate(f, job, error));
+    if (early)
+        FSDPC_TRY(as_summed ? place_as_parts(f, job, parts, error)
+                            : fsdpc_place_results(job, f->on, NULL, &f->results, error));
+    else if (!swaps_terms(f))
+        FSDPC_TRY(clear_gaps(f, error));
+
+    bool in_place = f->buffer == job->carried;
+    if (!in_place)
+        FSDPC_TRY(normalise(f, job, error));
     FSDPC_TRY(fsdpc_flight_branch(f, replicated ? FSDPC_REPLICAS_SIDE : FSDPC_SHARDS_SIDE, error));
-    FSDPC_TRY(fsdpc_flight_launch(f, collectives, count, job->label, error));
-    return early && !(as_summed && !replicated) ? deliver(f, job, error) : FSDPC_OK;
-}
-
-// The all-reduce that spans the carried gradients of one dtype, and the scaling that comes before
-// it. Returns how many that makes: 0 if there are none.
-static int span_carried(const fsdpc_flight *f, const fsdpc_reduction *job, fsdpc_dtype dtype,
-                        fsdpc_collective *collective, double *divisor) {
-    char *begin = NULL, *end = NULL;
-    for (int i = 0; i < job->plan->count; i++) {
-        const fsdpc_param *param = &job->plan->params[i];
-        char *first = (char *)job->gradients[i].full;
-        if (!job->gradients[i].expected || fsdpc_dtypes[param->reduce].part != dtype)
-            continue;
-        char *past = fsdpc_element(first, param->reduce, fsdpc_param_numel(param));
-        begin = begin && begin < first ? begin : first;
-        end = end && end > past ? end : past;
-        *divisor = early_divisor(f, job, i);
-    }
-    *collective = (fsdpc_collective){.pattern = FSDPC_PATTERN_ALL_REDUCE,
-                                     .dtype = dtype,
-                                     .count = (end - begin) / fsdpc_dtype_size(dtype),
-                                     .data = begin};
-    return end != begin;
-}
-
-static fsdpc_status take_over_and_launch(fsdpc_flight *f, const fsdpc_reduction *job,
-                                         fsdpc_error *error) {
-    f->buffer = fsdpc_buffer_retain(job->carried);
-    if (sums_are_results(f, job, true))
-        place_on_terms(f, job);
-    else
-        FSDPC_TRY(fsdpc_place_results(job, f->on, &f->results, error));
-
-    fsdpc_collective collectives[FSDPC_F16];
-    fsdpc_term terms[FSDPC_F16];
-    fsdpc_sum scalings[FSDPC_F16];
-    int count = 0;
-    for (fsdpc_dtype dtype = FSDPC_F64; dtype <= FSDPC_F16; dtype++) {
-        fsdpc_collective *c = &collectives[count];
-        double divisor = 1;
-        if (!span_carried(f, job, dtype, c, &divisor))
-            continue;
-        terms[count] = (fsdpc_term){c->data, dtype};
-        scalings[count] = (fsdpc_sum){.to = c->data,
-                                      .terms = &terms[count],
-                                      .term_count = 1,
-                                      .to_dtype = dtype,
-                                      .reduce = dtype,
-                                      .divisor = divisor,
-                                      .count = divisor == 1 ? 0 : c->count};
-        count++;
-    }
-    FSDPC_TRY(fsdpc_flight_branch(f, FSDPC_REPLICAS_SIDE, error));
-    FSDPC_TRY(f->on->sum(f->on, scalings, count, error));
-    FSDPC_TRY(fsdpc_flight_launch(f, collectives, count, job->label, error));
-    return deliver(f, job, error);
+    if (in_place)
+        FSDPC_TRY(normalise(f, job, error));
+    FSDPC_TRY(launch(f, job, parts, error));
+    return early && (replicated || !as_summed) ? deliver(f, job, error) : FSDPC_OK;
 }
 
 fsdpc_status fsdpc_staged_start_reduction(fsdpc_transport *table, fsdpc_reduction *job,
                                           fsdpc_error *error) {
     fsdpc_flight *f;
     fsdpc_status status = fsdpc_flight_create((fsdpc_staged *)table, job->plan, &f, error);
-    if (status == FSDPC_OK)
-        status = takes_over(f, job) ? take_over_and_launch(f, job, error)
-                                    : copy_in_and_launch(f, job, error);
-    if (status == FSDPC_OK)
+    if (status == FSDPC_OK && (status = start(f, job, error)) == FSDPC_OK)
         job->results = f->results;
     return fsdpc_flight_hand_over(f, &job->flight, status, error);
 }

@@ -13,6 +13,7 @@ TORCH = (
     DTensor.__new__,
     "_local_tensor",
     "_spec",
+    "_base",
     "_post_accumulate_grad_hooks",
 )
 

@@ -214,7 +214,7 @@ fsdpc_status block_start_backward(block *b, bool sync, fsdpc_error *error) {
         free(values);
     }
     b->unit.settings.sync = sync;
-    fsdpc_status status = fsdpc_unit_start_reduction(&b->unit, terms, NULL, error);
+    fsdpc_status status = fsdpc_unit_start_reduction(&b->unit, terms, error);
     if (!b->unit.reduction.plan || b->rank->group.transport->start_reduction)
         drop_arrived(b);
     return status;

@@ -93,7 +93,7 @@ def use_every_wait(rank, world, ignored_wait=""):
     gpu = backends.gpu
     gpu.set(ignored_wait=ignored_wait)
     with gpu.journal() as journal, gpu.watching_operators():
-        Twins(lambda: nn.Linear(WIDTH, WIDTH, bias=False), rank, world).shard("").model.unshard()
+        fully_shard(nn.Linear(WIDTH, WIDTH, bias=False))(torch.ones(WIDTH))  # it stages nothing
         twins = tower(rank, world)
         twins.train(steps=2)
         unshard_across_streams(twins)

@@ -36,9 +36,9 @@ class Tower(nn.Module):
 
     def forward(self, x):
         x, losses = self.first(x), [] if self.in_list else None
+        for block in self.blocks:
+            block.context = x  # a tensor of the caller's thread, kept on the module
         for pair in zip(self.blocks[::2], self.blocks[1::2], strict=True):
-            for block in pair:
-                block.context = x  # a tensor of the caller's thread, kept on the module
             x = self.run(lambda h, a=pair[0], b=pair[1]: b(a(h, losses), losses), x)
         side = losses[:BLOCKS] if self.in_list else [block.side_loss for block in self.blocks]
         return score(x) + sum(side)

@@ -249,6 +249,9 @@ class Unit:
     def gathered_in_place(self) -> bool:
         """A prefetch needs the gathered copy's memory."""
     @property
+    def unsynced(self) -> bool:
+        """It holds a sum of gradients that no reduction has taken yet."""
+    @property
     def reducing(self) -> bool: ...
     @property
     def before_replicas(self) -> bool:

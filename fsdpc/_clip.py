@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fsdpc import _compat
 from fsdpc._across import combined
 from fsdpc._compat import devices, dtensors, optimizers
-from fsdpc._optimizers import shards_behind
+from fsdpc._optimizers import settle_gradients, shards_behind
 from fsdpc._tensors import PLAIN, are_plain, by_kind
 
 
@@ -53,6 +53,7 @@ def clip_grad_norm_(
             f"max_norm must be 0 or more and norm_type a number, not {max_norm} and {order}"
         )
     params = shards_behind(params)
+    settle_gradients(params, "clipping")
     with _compat.quick_attributes():
         grads = [grad for param in params if (grad := param.grad) is not None]
     mine = optimizers.locals_of(grads)

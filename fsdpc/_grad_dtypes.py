@@ -22,17 +22,18 @@ class GradientDtypes(NamedTuple):
     is_free: bool  # the shard's `grad_dtype` is None, so its `.grad` may have any dtype
 
 
-def planned_grad_dtype(param: torch.Tensor) -> torch.dtype:
+def planned_grad_dtype(param: torch.Tensor, compute: torch.dtype | None) -> torch.dtype:
     """What the engine takes for its `grad_dtype`. For None, one that holds the usual arrivals."""
     if param.dtype not in _SUMMABLE:
         return param.dtype
-    return param.grad_dtype or torch.promote_types(param.dtype, torch.float32)
+    least = torch.float64 if compute is torch.float64 and not param.is_complex() else torch.float32
+    return param.grad_dtype or torch.promote_types(param.dtype, least)
 
 
 def gradient_dtypes(
     param: torch.Tensor, compute: torch.dtype, reduce_dtype: torch.dtype | None
 ) -> GradientDtypes:
-    master, planned = param.dtype, planned_grad_dtype(param)
+    master, planned = param.dtype, planned_grad_dtype(param, compute)
     if master not in _SUMMABLE:
         return GradientDtypes(compute, master, master, False)
     asked = None if master.is_complex else reduce_dtype

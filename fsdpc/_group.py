@@ -33,6 +33,7 @@ class Options:
     sync: bool = True
     all_reduce: bool = True
     root: bool = True
+    manual: bool = False  # the user says when the backwards of a step have ended
     keep_storage: bool = False
     in_current_stream: bool = False
     divisor: float | None = None
@@ -64,7 +65,7 @@ class Group:
         self._custom_replicas: CustomReplicas | None = None
         self.core = self.reducer = self._usual_reducer = self.new_core(options.policy)
         self.core.transient = transient or options.offload is not None
-        self.shards = Shards(self.core, data.device, options.offload, options.policy.reduce_dtype)
+        self.shards = Shards(self.core, data.device, options.offload, options.policy)
         self.is_replicated = self._replicas is not None
         self._collectives = Collectives()
         self.is_connected = False
@@ -306,14 +307,6 @@ class Group:
         _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients)
         if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
             self._arrived = arrivals.agree(r.peers for r in (self.ranks, self._replicas) if r)
-
-    def holds_gradients(self) -> bool:
-        """Whether some have yet to reach the shards, or a backward is about to bring some."""
-        reducer = self.reducer
-        reducer.sync = reducer.all_reduce = True
-        holds = reducer.owes_reduction() or reducer.reducing
-        self.obey()
-        return holds
 
     def has_leaves(self) -> bool:
         """Whether the leaves are those of the present plan."""

@@ -28,9 +28,10 @@ class Model:
         self.reductions.limit = max(unit.open_reductions for unit in units)
         self.is_linked = False  # its units and ties have been looked at since they last changed
         self.is_last_backward = True
-        self.is_manual = False  # the user says when a step's backwards have ended
-        self.awaits_finalization = False  # and has yet to say so of the last one
-        self.finalization: object = None  # stands for one whose reductions nobody has waited for
+        # Below a root that is never called, as pipeline stages may be, each lead finalizes alone.
+        self._leads: set[Unit] = set()  # of the forwards since each one's last finalization
+        self.unfinalized: set[Unit] = set()  # manual ones, of which a backward has ended since
+        self.finalizing: dict[Unit, list[Unit]] = {}  # with their units, until the wait
         self.optimizer_event: Any = None
         self.has_run = False  # a forward has begun at the root
         self.stream: Any = None  # on which the last forward began
@@ -45,8 +46,9 @@ class Model:
     # ---- Forward
 
     def begin_forward(self, lead: "Unit") -> None:
-        if self.finalization is not None:
-            self.refuse_while_finalizing("a forward")
+        if self.finalizing:
+            self.refuse_while_finalizing(lead, "a forward")
+        self._leads.add(lead)
         self.has_run |= lead.options.root
         self.stream = self._streams.current_stream()
         if self.optimizer_event is not None:
@@ -103,16 +105,16 @@ class Model:
                 visit.unit.end_backward(release=False)  # type: ignore[attr-defined]
 
     def end_backward(self, spent: bool) -> None:
-        self._start_last_reductions(spent)
+        self._start_last_reductions(self.units, spent)
         self.reductions.finish()
         devices.keep_freed_memory(self.units[0].data.device)
-        if self.is_manual:
-            self.awaits_finalization = True
+        if manual := [unit for unit in (self.units[0], *self._leads) if unit.options.manual]:
+            self.unfinalized.update(manual)
         elif self.is_last_backward:
             self.free_spares()
         self._backward = None
 
-    def _start_last_reductions(self, spent: bool) -> None:
+    def _start_last_reductions(self, units: list["Unit"], spent: bool) -> None:
         """Reduce what is left, in an order that is the same on every rank.
 
         It is backward's usual order, so that it also fits a rank that has reduced some already.
@@ -120,43 +122,44 @@ class Model:
         self.visits.clear()
         self.prefetcher.end_pass(None)
         self.prefetcher.review()
-        for unit in reversed(self.units):
+        for unit in reversed(units):
             unit.end_backward(whole=True, spent=spent)
 
     # ---- Finalizing by hand
 
-    def start_finalization(self) -> object:
+    def start_finalization(self, lead: "Unit", units: list["Unit"]) -> None:
         """Do what the present settings ask of a backward's end, short of the wait."""
-        self.refuse_while_finalizing("finalize_backward")
-        with self._finalizing():
-            self._start_last_reductions(spent=True)
-            for unit in self.units:
+        self.refuse_while_finalizing(lead, "finalize_backward")
+        with self._discarding_on_error():
+            self._start_last_reductions(units, spent=True)
+            for unit in units:
                 if unit.options.reshard_after_backward:
                     unit.reshard()
-        self.finalization = object()
-        return self.finalization
+        self._leads.discard(lead)
+        self.finalizing[lead] = units
 
-    def finish_finalization(self) -> None:
-        self.finalization, self.awaits_finalization = None, False
-        with self._finalizing():
+    def finish_finalization(self, lead: "Unit") -> None:
+        self.unfinalized.difference_update(self.finalizing.pop(lead))
+        with self._discarding_on_error():
             self.reductions.finish()
         self.free_spares()
 
     @contextlib.contextmanager
-    def _finalizing(self) -> Iterator[None]:
+    def _discarding_on_error(self) -> Iterator[None]:
         try:
             with torch.no_grad():
                 yield
         except BaseException:
-            self._discard(also_unsynced=False)
+            self._discard(self.units, also_unsynced=False)
             raise
 
-    def refuse_while_finalizing(self, what: str) -> None:
-        if self.finalization is not None:
-            raise RuntimeError(
-                f"the gradients of {self.units[0].name} are still being reduced; before {what}, "
-                "call wait() on the handle that finalize_backward gave"
-            )
+    def refuse_while_finalizing(self, unit: "Unit", what: str) -> None:
+        for lead, units in self.finalizing.items():
+            if unit.options.root or unit in units:
+                raise RuntimeError(
+                    f"the gradients of {lead.name} are still being reduced; before {what}, "
+                    "call wait() on the handle that finalize_backward gave"
+                )
 
     # ---- Letting go
 
@@ -166,7 +169,7 @@ class Model:
                 group.ranks.spares.clear()
 
     def is_unsettled(self) -> bool:
-        return self._backward is not None or self.finalization is not None
+        return self._backward is not None or bool(self.finalizing)
 
     def discard_failed_backward(self) -> None:
         """Outside backward, one that has not ended has failed. Returns when that is cleaned up."""
@@ -177,20 +180,22 @@ class Model:
         """A device's autograd thread may get here while the user's does, or long after."""
         with self._cleaning:
             if self._backward is failed:
-                self._discard(also_unsynced=False)
+                self._discard(self.units, also_unsynced=False)
 
-    def reset(self) -> None:
+    def reset(self, units: list["Unit"]) -> None:
         with self._cleaning:
             self.forget_calls()
-            self._discard(also_unsynced=True)
+            self._discard(units, also_unsynced=True)
 
-    def _discard(self, also_unsynced: bool) -> None:
+    def _discard(self, units: list["Unit"], also_unsynced: bool) -> None:
         try:
-            self.finalization, self.awaits_finalization = None, False
+            self.unfinalized.difference_update(units)
+            self.finalizing = {k: v for k, v in self.finalizing.items() if k not in units}
             self.visits.clear()
-            self.reductions.forget()
+            if not self.finalizing:
+                self.reductions.forget()
             self.prefetcher.end_pass(None)
-            for unit in self.units:
+            for unit in units:
                 unit.discard_backward(also_unsynced)
             self.free_spares()
         finally:

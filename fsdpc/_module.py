@@ -18,7 +18,6 @@ from fsdpc import _compat
 from fsdpc._collectives import InputFunction, ResultHook
 from fsdpc._compat import devices, fsdp2
 from fsdpc._copying import copy_module
-from fsdpc._model import Model
 from fsdpc._slots import grad_dtypes_kept
 from fsdpc._tree import unit_of, units_in
 from fsdpc._unit import Unit
@@ -38,12 +37,20 @@ def _units(module: "FSDPModule", recurse: bool) -> list[Unit]:
     return units_in(cast(nn.Module, module)) if recurse else [own]
 
 
-def _model_of_root(module: "FSDPModule", method: str) -> Model:
-    """A unit below a root that is never called may stand for it."""
+def _lead(module: "FSDPModule", method: str) -> Unit:
+    """The root, or a unit below a root that is never called."""
     unit = _unit(module)
     if not unit.options.root and unit.model.has_run:
         raise RuntimeError(f"call {method} on the root module, not on {unit.name}")
-    return unit.model
+    return unit
+
+
+def _led_by(lead: Unit) -> list[Unit]:
+    """A new list, in the model's order."""
+    if lead.options.root:
+        return list(lead.model.units)
+    below = {unit for module in lead.modules() for unit in units_in(module)}
+    return [unit for unit in lead.model.units if unit in below]
 
 
 class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
@@ -57,20 +64,21 @@ class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
 
 
 class _ReductionHandle(fsdp2.GradientReductionHandle):
-    def __init__(self, model: Model) -> None:
-        self._model: Model | None = model
-        self._finalization = model.start_finalization()
+    def __init__(self, lead: Unit) -> None:
+        self._lead: Unit | None = lead
+        self._units = _led_by(lead)
+        lead.model.start_finalization(lead, self._units)
 
     def wait(self) -> None:
-        if (model := self._model) is None:
+        if (lead := self._lead) is None:
             return
-        if model.finalization is not self._finalization:
+        if lead.model.finalizing.get(lead) is not self._units:
             raise RuntimeError(
                 "this handle was invalidated: reset_iter_state() or a failed backward has "
                 "discarded its reductions"
             )
-        self._model = None
-        model.finish_finalization()
+        self._lead = None
+        lead.model.finish_finalization(lead)
 
 
 class FSDPModule(_TorchModule):
@@ -185,15 +193,15 @@ class FSDPModule(_TorchModule):
 
         While they do, `set_is_last_backward` is not heeded.
         """
-        model = _model_of_root(self, "set_manual_backward_finalization")
-        if bool(enabled) != model.is_manual and (
-            _compat.in_backward() or model.awaits_finalization
+        lead = _lead(self, "set_manual_backward_finalization")
+        if bool(enabled) != lead.options.manual and (
+            _compat.in_backward() or lead in lead.model.unfinalized
         ):
             raise RuntimeError(
                 "set_manual_backward_finalization cannot change mode during backward, or after "
                 "backward starts; call finalize_backward() or reset_iter_state() first"
             )
-        model.is_manual = bool(enabled)
+        lead.options.manual = bool(enabled)
 
     @overload
     def finalize_backward(self, *, async_op: Literal[False] = False) -> None: ...
@@ -216,17 +224,17 @@ class FSDPModule(_TorchModule):
             model.set_requires_gradient_sync(True)
             model.finalize_backward()
         """
-        model = _model_of_root(self, "finalize_backward")
-        if model.stream is None:  # nothing has run
+        lead = _lead(self, "finalize_backward")
+        if lead.model.stream is None:  # nothing has run
             return fsdp2.GradientReductionHandle() if async_op else None
-        if not model.is_manual:
+        if not lead.options.manual:
             raise RuntimeError(
                 "finalize_backward requires manual backward finalization; call "
                 "set_manual_backward_finalization(True) before the forward"
             )
         if _compat.in_backward():
             raise RuntimeError("finalize_backward must be called after backward completes")
-        handle = _ReductionHandle(model)
+        handle = _ReductionHandle(lead)
         if async_op:
             return handle
         handle.wait()
@@ -277,10 +285,8 @@ class FSDPModule(_TorchModule):
 
     def reset_iter_state(self) -> None:
         """Drop what an unfinished step left behind, unsynced gradients included. For the root."""
-        unit = _unit(self)
-        if not unit.options.root:
-            raise RuntimeError(f"call reset_iter_state on the root module, not on {unit.name}")
-        unit.model.reset()
+        lead = _lead(self, "reset_iter_state")
+        lead.model.reset(_led_by(lead))
 
     # ---- Overlap. Over shared memory it needs a core to spare.
 
@@ -364,10 +370,8 @@ class FSDPModule(_TorchModule):
                 f"set_custom_all_reduce requires a replication mesh, which {unit.name} lacks"
             )
         switches = (comm is None) != (unit.options.collectives.all_reduce is None)
-        if switches and any(group.holds_gradients() for group in groups):
-            raise RuntimeError(
-                f"{unit.name} has gradients on their way; call set_custom_all_reduce between steps"
-            )
+        if switches:
+            _check_between_steps(unit, "set_custom_all_reduce")
         _change_collectives(unit, all_reduce=comm)
 
     def set_reduce_scatter_input_fn(
@@ -382,7 +386,11 @@ class FSDPModule(_TorchModule):
             raise TypeError(f"the input function must be a function or None, not {fn!r}")
         if fn in (fsdp2.native_input_function, reduce_scatter_input_fn_with_native_copy):
             fn = None  # the engine's kernel is that direct copy
-        for unit in _units(self, recurse):
+        units = _units(self, recurse)
+        for unit in units:
+            if fn is not None and unit.options.input_function is None:
+                _check_between_steps(unit, "set_reduce_scatter_input_fn")
+        for unit in units:
             unit.configure(input_function=fn)
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
@@ -442,7 +450,10 @@ class FSDPModule(_TorchModule):
         convert = cast(nn.Module, super(_TorchModule, self))._apply
         if unit.in_forward:  # it is the gathered parameters that forward means to cast
             return convert(*args, **kwargs)
-        self.reshard()
+        for below in _units(self, recurse=True):
+            if not below.in_forward:
+                below.reshard()
+        unit.model.free_spares()
         with grad_dtypes_kept(cast(nn.Module, self)):
             result = convert(*args, **kwargs)
         for group in unit.groups:
@@ -463,6 +474,11 @@ def _check_one_mesh(unit: Unit, setter: str) -> None:
     found = {(g.data.shard_group, g.data.replica_group) for g in unit.groups if g.shards.params}
     if len(found) > 1:
         raise ValueError(f"{setter} cannot serve {unit.name}, whose parameters have several meshes")
+
+
+def _check_between_steps(unit: Unit, setter: str) -> None:
+    if any(group.reducer.unsynced or group.reducer.reducing for group in unit.groups):
+        raise RuntimeError(f"{unit.name} has gradients on their way; call {setter} between steps")
 
 
 def _change_collectives(unit: Unit, **changes: Any) -> None:

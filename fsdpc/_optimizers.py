@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,25 +59,32 @@ def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
     return list({id(shard): shard for shard in shards}.values())
 
 
-def _units_stepped_by(optimizer: torch.optim.Optimizer) -> set[Any]:
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    groups = {slot.group() for slot in holders_of(stepped)}
+def _params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def _units_holding(params: Iterable[torch.Tensor]) -> set[Any]:
+    groups = {slot.group() for slot in holders_of(set(map(id, params)))}
     return {group.unit() for group in groups if group is not None} - {None}
+
+
+def settle_gradients(params: Iterable[torch.Tensor], what: str) -> None:
+    """Only of these shards' own models: another may be in a backward on another thread."""
+    if not _compat.in_backward() and any(model.is_unsettled() for model in list(_models)):
+        for unit in _units_holding(params):
+            unit.model.discard_failed_backward()
+            unit.model.refuse_while_finalizing(unit, what)
 
 
 @_compat.hide_from_compiler
 def _settle_backwards(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Only of the optimizer's own models: another may be in a backward on another thread."""
-    if not _compat.in_backward() and any(model.is_unsettled() for model in list(_models)):
-        for model in {unit.model for unit in _units_stepped_by(optimizer)}:
-            model.discard_failed_backward()
-            model.refuse_while_finalizing("an optimizer step")
+    settle_gradients(_params_of(optimizer), "an optimizer step")
 
 
 @_compat.hide_from_compiler
 def _refuse_displaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """A parameter that is no longer in the model gets no gradient, and a step would skip it."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = list(_params_of(optimizer))
     # One that was displaced has a weak reference, and a gathered one is a plain Parameter.
     if not any(map(weakref.getweakrefcount, params)) and nn.Parameter not in map(type, params):
         return
@@ -102,7 +110,7 @@ def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     few = count < sum(len(model.units) for model in _models)
     if not few and not any(unit.has_copy() for unit in _live_units()):
         return
-    stale = [unit for unit in _units_stepped_by(optimizer) if unit.has_copy()]
+    stale = [unit for unit in _units_holding(_params_of(optimizer)) if unit.has_copy()]
     if _compat.in_backward():  # from a hook on another of a unit's parameters, or its last use
         stale = [unit for unit in stale if not unit.in_backward()]
     else:

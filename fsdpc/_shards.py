@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from fsdpc import _C, _compat
@@ -29,11 +29,11 @@ class Shards:
         core: _C.Unit,
         device: torch.device,
         offload: CPUOffloadPolicy | None,
-        reduce_dtype: torch.dtype | None,
+        policy: MixedPrecisionPolicy,
     ) -> None:
         """Unless `core` is transient, the shards move into its flat buffer."""
         self._core, self._device, self._offload = core, device, offload
-        self._reduce_dtype = reduce_dtype
+        self._policy = policy
         self.home = device if offload is None else torch.device("cpu")
         self.was_rebound = False
         self.stand_ins: list[Any] | None = None  # while set, the modules hold these
@@ -120,7 +120,7 @@ class Shards:
         if (layout := self.plan(core)) != self.layout:
             self.layout = layout
         self.dtypes = [
-            gradient_dtypes(param, getattr(torch, compute), self._reduce_dtype)
+            gradient_dtypes(param, getattr(torch, compute), self._policy.reduce_dtype)
             for param, (_, compute) in zip(self.params, layout.places, strict=True)
         ]
         self._gradient_specs = {
@@ -149,6 +149,7 @@ class Shards:
         """`overrides` are the compute dtypes that single parameters have of their own."""
         shards = self.locals()
         shapes = [s.gathered_shape(p) for s, p in zip(self.shardings, self.params, strict=True)]
+        computes = [next(filter(None, map(Slot.compute_dtype, t)), None) for t in self.slots_of]
         nbytes, places = core.plan(
             tuple(
                 (
@@ -156,14 +157,19 @@ class Shards:
                     tuple(shapes[i]),
                     self.shardings[i].dim,
                     dtype_name(shards[i].dtype),
-                    next(filter(None, map(Slot.compute_dtype, tied)), None) if overrides else None,
+                    compute if overrides else None,
                     self.trainable[i],
-                    _planned_gradient(self.params[i]),
+                    self._planned_gradient(self.params[i], compute),
                 )
-                for i, tied in enumerate(self.slots_of)
+                for i, compute in enumerate(computes)
             )
         )
         return Layout(nbytes, places, shapes, [s.parallel for s in self.shardings])
+
+    def _planned_gradient(self, param: DTensor, override: str | None) -> str | None:
+        compute = getattr(torch, override) if override else self._policy.param_dtype
+        dtype = planned_grad_dtype(param, compute)
+        return None if dtype is param.dtype else dtype_name(dtype)
 
     @torch.inference_mode(False)
     def _settle(self, shards: tuple[torch.Tensor, ...]) -> None:
@@ -227,11 +233,6 @@ class Shards:
             else:
                 total += result
         gradients.run_hooks([self.params[index] for index in results])
-
-
-def _planned_gradient(param: DTensor) -> str | None:
-    dtype = planned_grad_dtype(param)
-    return None if dtype is param.dtype else dtype_name(dtype)
 
 
 def _replacement(slot: Slot) -> DTensor:

@@ -62,7 +62,7 @@ def link(root: "Unit", at_use: bool = False) -> None:
     model = before if before is not None and before.units == list(chains) else Model(list(chains))
     if before is not None:
         model.is_last_backward = before.is_last_backward
-        model.optimizer_event, model.is_manual = before.optimizer_event, before.is_manual
+        model.optimizer_event = before.optimizer_event
     model.is_linked = at_use
     for unit in chains:
         if unit is not root:

@@ -145,11 +145,12 @@ def test_a_setter_that_refuses_its_argument_changes_nothing(rank, world):
         (TypeError, "allocate", lambda: model.set_custom_reduce_scatter(None)),
         (TypeError, "function", lambda: model.set_all_reduce_hook(1)),
         (ValueError, "stream", lambda: model.set_all_reduce_hook(torch.zero_, stream=object())),
-        (RuntimeError, "root", lambda: model[0].reset_iter_state()),
     ]:
         with pytest.raises(error, match=message):
             call()
     backward(model)
+    with pytest.raises(RuntimeError, match="root"):
+        model[0].reset_iter_state()
     assert model[1].bias.grad.to_local().tolist() == [2.0] * 4
 
 

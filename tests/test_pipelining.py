@@ -54,7 +54,12 @@ def test_so_does_one_whose_collectives_overlap_compute(rank, world):
 @on_ranks(2)
 def test_a_schedule_may_defer_its_wait_and_carry_gradients_to_its_next_call(rank, world):
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
-    for name in "GPipe", "Interleaved1F1B", "InterleavedZeroBubble":
+    for name, under_one_root in [
+        ("GPipe", False),
+        ("Interleaved1F1B", False),
+        ("Interleaved1F1B", True),
+        ("InterleavedZeroBubble", False),
+    ]:
         count = STAGES_PER_RANK[name]
         torch.manual_seed(0)
         plain = nn.Sequential(*(stage_module() for _ in range(count)))
@@ -66,6 +71,8 @@ def test_a_schedule_may_defer_its_wait_and_carry_gradients_to_its_next_call(rank
             stages.append(
                 pipelining.PipelineStage(module, i, count, CPU, group=mesh.get_group("pp"))
             )
+        if under_one_root:
+            fsdpc.fully_shard(model, mesh=mesh["dp"])
         schedule = getattr(pipelining, f"Schedule{name}")(
             stages if count > 1 else stages[0],
             2,
@@ -77,7 +84,7 @@ def test_a_schedule_may_defer_its_wait_and_carry_gradients_to_its_next_call(rank
         for call, last in enumerate([True, False, False, True]):
             fsdpc.report(model, reset=True)
             schedule.step(batch(rank, call), target=batch(rank, 9), finalize_gradients=last)
-            units = fsdpc.report(model).units
+            units = fsdpc.report(model).units[under_one_root:]
             for r in range(world):
                 output = plain(batch(r, call))
                 (F.mse_loss(output, batch(r, 9), reduction="sum") / world).backward()

@@ -186,6 +186,11 @@ void fsdpc_unit_begin_backward(fsdpc_unit *unit) {
 
 void fsdpc_unit_expect_gradients(fsdpc_unit *unit) { unit->due = true; }
 
+bool fsdpc_unit_holds_unsynced(const fsdpc_unit *unit) {
+    return (unit->gradients && unit->gradients->unsynced) ||
+           (unit->replicas && fsdpc_unit_holds_unsynced(unit->replicas));
+}
+
 bool fsdpc_unit_owes_reduction(const fsdpc_unit *unit) {
     const fsdpc_gradients *later = unit->replicas ? unit->replicas->gradients : NULL;
     bool unsynced =

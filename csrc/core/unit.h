@@ -139,6 +139,9 @@ void fsdpc_unit_begin_backward(fsdpc_unit *);
 // A backward has reached the unit in some other way.
 void fsdpc_unit_expect_gradients(fsdpc_unit *);
 
+// Whether either stage has a sum of gradients that no reduction has taken yet.
+bool fsdpc_unit_holds_unsynced(const fsdpc_unit *);
+
 // Whether a reduction must start before the backward ends, with gradients or without.
 bool fsdpc_unit_owes_reduction(const fsdpc_unit *);
 

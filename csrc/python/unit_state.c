@@ -7,6 +7,8 @@ static bool is_gathering(fsdpc_unit *unit) { return fsdpc_unit_is_gathering(unit
 
 static bool is_wanted(fsdpc_unit *unit) { return unit->kept || unit->awaited; }
 
+static bool is_unsynced(fsdpc_unit *unit) { return fsdpc_unit_holds_unsynced(unit); }
+
 static bool is_reducing(fsdpc_unit *unit) {
     return unit->reduction.plan || fsdpc_unit_last_stage(unit)->reduction.plan;
 }
@@ -105,6 +107,7 @@ PyGetSetDef fsdpc_py_unit_properties[] = {
     PROPERTY(gathered),
     PROPERTY(gathering),
     PROPERTY(wanted),
+    PROPERTY(unsynced),
     PROPERTY(reducing),
     PROPERTY(in_flight),
     PROPERTY(before_replicas),

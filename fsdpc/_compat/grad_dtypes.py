@@ -17,6 +17,7 @@ def is_chosen(param: torch.Tensor) -> bool:
         return _outlasts_a_cast(param) if told is None else told
 
 
+@torch.inference_mode(False)
 def _outlasts_a_cast(param: torch.Tensor) -> bool:
     """Up to torch 2.14 nothing else tells, so the parameter has another dtype for a moment."""
     values = param.data

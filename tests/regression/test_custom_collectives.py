@@ -162,6 +162,8 @@ def test_a_custom_all_reduce_sums_over_the_replicas_of_its_unit(rank, world):
     call = FP32, mesh["replicas"].mesh.tolist(), dist.ReduceOp.SUM
     model.first.set_custom_all_reduce(first)
     twins.train(steps=1)
+    batch_loss(model, rank, 0)  # a forward that no backward follows is no obstacle
+    model.reshard()
     model.set_custom_all_reduce(root)
     model.set_gradient_divide_factor(3)
     twins.oracle.expect("", factor=3)

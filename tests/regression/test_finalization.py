@@ -1,5 +1,8 @@
 """Ending a step's backwards by hand, as pipeline schedules do."""
 
+import copy
+import functools
+
 import pytest
 from meshes import mesh_of
 from oracle import CloseTwins, Descent, Twins, batch_loss
@@ -89,7 +92,8 @@ def test_an_open_handle_must_be_waited_on_or_reset(rank, world):
     accumulate(twins, [0])
     handle = model.finalize_backward(async_op=True)
     step = Descent(twins.shards.values()).step
-    for early in model.finalize_backward, step, lambda: batch_loss(model, rank, 0):
+    clip = functools.partial(fsdpc.clip_grad_norm_, list(model.parameters()), 1.0)
+    for early in model.finalize_backward, step, clip, lambda: batch_loss(model, rank, 0):
         with pytest.raises(RuntimeError, match="still being reduced"):
             early()
     handle.wait()
@@ -104,6 +108,37 @@ def test_an_open_handle_must_be_waited_on_or_reset(rank, world):
     model.zero_grad()
     model.set_manual_backward_finalization(False)
     twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_a_copy_is_finalized_by_hand_too(rank, world):
+    model = copy.deepcopy(manual(rank, world).model)
+    model.set_requires_gradient_sync(False)
+    batch_loss(model, rank, 0).backward()
+    model.set_requires_gradient_sync(True)
+    model.finalize_backward()
+    assert all(shard.grad is not None for shard in model.parameters())
+
+
+@on_ranks(2)
+def test_units_below_a_root_that_is_never_called_are_finalized_and_reset_apart(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    kept, dropped = twins.model.first, twins.model.second
+    for stage in kept, dropped:  # the second runs while the first is being reduced
+        stage.set_manual_backward_finalization(True)
+        stage.set_requires_gradient_sync(False)
+        batch_loss(stage, rank, 0).backward()
+        stage.set_requires_gradient_sync(True)
+        if stage is kept:
+            handle = stage.finalize_backward(async_op=True)
+    with pytest.raises(RuntimeError, match="of first are still being reduced"):
+        batch_loss(kept, rank, 0)
+    dropped.reset_iter_state()
+    dropped.finalize_backward()
+    dropped.set_manual_backward_finalization(False)
+    handle.wait()
+    twins.oracle.backward(lambda model, r, i: batch_loss(model.first, r, i), 0)
+    twins.check_gradients()
 
 
 @on_ranks(2)

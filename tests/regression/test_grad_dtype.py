@@ -20,6 +20,7 @@ from oracle import (
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from toys import KEPT, LARGE, SMALL, dtype_id, rows
 
 import fsdpc
@@ -224,6 +225,38 @@ def test_with_none_a_gradient_has_the_widest_dtype_that_arrived_on_any_rank(rank
     weight.grad = torch.ones_like(weight, dtype=FP64)
     emit(model, rows([256] * 4, BF16))
     assert_same(whole_of(weight.grad), rows([257] * 4, FP64))
+
+
+@on_ranks(2)
+def test_with_none_fp64_compute_is_summed_in_fp64(rank, world):
+    model = fully_shard(Emitter(FP32, grad_dtype=None), mp_policy=MixedPrecisionPolicy(FP64))
+    gradient = rows([1 + 2**-40] * 4, FP64)
+    emit(model, gradient)
+    assert_shard_of(model.layer.weight.grad, gradient)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("chosen", [False, True])
+def test_inference_mode_does_not_disturb_a_grad_dtype(rank, world, chosen):
+    model = Emitter(FP32, **({"grad_dtype": FP32} if chosen else {}))
+    with torch.inference_mode():
+        fully_shard(model)
+        model(list)
+        twin = copy.deepcopy(model)
+    for each in model, twin:
+        assert_sums_in(each.to(BF16), FP32 if chosen else BF16)
+
+
+@on_ranks(2)
+def test_a_gathered_tensor_parallel_weight_is_not_mistaken_for_its_shard(rank, world):
+    mesh, model = mesh_of(data=1, tensor=2), nn.Sequential(nn.Linear(8, 8))
+    parallelize_module(model[0], mesh["tensor"], ColwiseParallel())
+    for unit in model[0], model:
+        fully_shard(unit, mesh=mesh["data"], mp_policy=MixedPrecisionPolicy(BF16))
+    model[0].unshard()
+    model.float()
+    model(batch(0, 0)).sum().backward()
+    assert model[0].weight.grad_dtype is model[0].weight.grad.dtype is FP32
 
 
 @on_ranks(2)

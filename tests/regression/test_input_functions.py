@@ -69,6 +69,9 @@ def test_what_an_input_function_makes_of_the_microbatches_sum_is_reduced(rank, w
     model.zero_grad()
     backward(False, [3, 1])
     model.set_reduce_scatter_input_fn(None)
+    backward(False, [0, 0])
+    with pytest.raises(RuntimeError, match="between steps"):  # it could not see that sum
+        model.set_reduce_scatter_input_fn(clamped)
     backward(True, [3, 1])
     assert_same(whole_of(model[0].weight.grad), rows([6, 2]))
 

@@ -20,8 +20,9 @@ from torch.autograd import DeviceType
 from torch.distributed.device_mesh import init_device_mesh
 
 from fsdpc._check import cards, command, oracle, processes, steps, timing, training
+from fsdpc._check.rank import Rank
 from fsdpc._check.results import Case, Figure, Outcome, Result, WrongValue, verdict
-from fsdpc._check.stages import STAGES
+from fsdpc._check.stages import STAGES, Assignment
 
 TESTS = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -123,11 +124,14 @@ def test_the_paths_for_a_card_pass_on_the_doubles(check):
 # ---- Wrong values
 
 
+SUMS = ["sum bf16 into fp32", "sum in bf16", "sum in bf16, kept in fp32", "sum fp32 onto fp32"]
+
+
 @pytest.mark.parametrize(
     ("kernel", "cases"),
     [
         ("pack", ["pack fp32 as bf16", "copy bytes"]),
-        pytest.param("sum", ["sum bf16 into fp32", "sum fp32 onto fp32"], marks=pytest.mark.slow),
+        pytest.param("sum", SUMS, marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_kernel_fails_its_cases_alone(check, kernel, cases):
@@ -288,6 +292,14 @@ def test_where_torchs_nccl_fails_the_check_goes_on_with_gloo(check, stages_run, 
     assert [call[1] for call in stages_run.calls.values()] == ["nccl"] * 4 + ["gloo"] * 3
 
 
+@pytest.mark.parametrize(("world", "transport"), [(1, None), (2, "c10d")])
+def test_without_nccl_a_rank_that_is_alone_keeps_the_tuned_path(world, transport, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("fsdpc._check.rank.take_card", lambda *_: torch.device("cpu"))
+    Rank(Assignment("", "cuda", "gloo", 0, world, 0, world, "", "", 1.0, "", 0))
+    assert os.environ.get("FSDPC_TRANSPORT") == transport
+
+
 def test_the_deadline_shortens_a_limit_and_what_it_leaves_out_has_not_passed(check, stages_run):
     status, stages, _ = check("--limit=120", "--deadline=250")
     assert [call[2] for call in stages_run.calls.values()] == [120, 120, 50]
@@ -337,6 +349,25 @@ def test_an_error_on_any_rank_fails_the_case():
     outcomes = [Outcome(rank, [Case("a", [], rank and "wrong")], None, "") for rank in (2, 0, 1)]
     result = Result.of("ranks", "", 1.0, outcomes)
     assert (result.status, result.cases[0].error) == ("failed", "rank 1: wrong")
+
+
+def test_a_slow_card_and_the_first_traceback_are_shown_whichever_rank_has_them():
+    def outcome(rank):
+        share = Figure("share", 90 - 10 * rank, "%", "85% or more", rank == 0)
+        failed = [Case(name, [], "Error", f"trace of {name}") for name in "bc" if rank]
+        return Outcome(rank, [Case("a", [share]), *failed], None, "")
+
+    text = str(Result.of("kernels", "", 1.0, [outcome(rank) for rank in range(3)]))
+    assert "on rank 1, share 80% (target 85% or more: MISSED)" in text
+    assert text.endswith("In the case 'b':\n    | trace of b")
+
+
+@on_ranks(2)
+def test_the_slowest_rank_decides_how_many_steps_are_timed(rank, world):
+    me = SimpleNamespace(world=world, device=torch.device("cpu"))
+    steps.TURNS["cpu"] = 15
+    turns = [steps.affordable_turns(me, slow if rank else 0.01) for slow in (0.02, 0.3, 9.0)]
+    assert turns == [15, 5, 3]
 
 
 def test_the_compute_stream_is_the_busiest_and_annotations_do_not_count(monkeypatch):

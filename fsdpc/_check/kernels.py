@@ -43,6 +43,10 @@ def _widen(device: _C.Device, target: Tensor, source: Tensor, step: Tensor) -> N
     device.sum(target, (source,), "float32", 8.0, False)
 
 
+def _average_in_bf16(device: _C.Device, target: Tensor, source: Tensor, step: Tensor) -> None:
+    device.sum(target, (source,), "bfloat16", 8.0, False)
+
+
 def _accumulate(device: _C.Device, target: Tensor, source: Tensor, step: Tensor) -> None:
     device.sum(target, (source,), "float32", 3.0, True)
 
@@ -54,6 +58,10 @@ def _adamw(device: _C.Device, *arrays: Tensor) -> None:
 
 def _widen_in_torch(target: Tensor, source: Tensor) -> None:
     target.copy_(source.float() / 8)
+
+
+def _average_in_torch(target: Tensor, source: Tensor) -> None:
+    target.copy_(source / 8)
 
 
 def _accumulate_in_torch(target: Tensor, source: Tensor) -> None:
@@ -69,6 +77,8 @@ KERNELS = (
     Kernel("pack fp32 as bf16", (_BF16, _FP32), 6, _convert, Tensor.copy_),
     Kernel("copy bytes", (_BYTE, _BYTE), 2, _convert, Tensor.copy_),
     Kernel("sum bf16 into fp32", (_FP32, _BF16), 6, _widen, _widen_in_torch),
+    Kernel("sum in bf16", (_BF16, _BF16), 4, _average_in_bf16, _average_in_torch),
+    Kernel("sum in bf16, kept in fp32", (_FP32, _BF16), 6, _average_in_bf16, _average_in_torch),
     Kernel("sum fp32 onto fp32", (_FP32, _FP32), 12, _accumulate, _accumulate_in_torch),
     Kernel("AdamW in fp32", (_FP32,) * 4, 28, _adamw, _reference_adamw),
     Kernel("AdamW in bf16", (_BF16,) * 4, 14, _adamw, _reference_adamw),

@@ -42,7 +42,7 @@ class Rank:
         self.module = torch.get_device_module(self.device)
 
         self.has_nccl = devices.nccl_library(self.device) is not None
-        if self.on_card and told.backend != "nccl":  # NCCL has failed in torch's own hands
+        if self.on_card and told.backend != "nccl" and self.world > 1:  # it has failed torch itself
             self.has_nccl = False
             os.environ["FSDPC_TRANSPORT"] = "c10d"
 
@@ -95,9 +95,8 @@ class Rank:
         except WrongValue as error:
             case.error = str(error)
         except Exception as error:
-            traceback.print_exc()
             first_line = str(error).strip().partition("\n")[0]
-            case.error = f"{type(error).__name__}: {first_line}"
+            case.error, case.trace = f"{type(error).__name__}: {first_line}", traceback.format_exc()
         self._write(dataclasses.asdict(case))
         self.meet(f"the end of {name}")
 

@@ -36,10 +36,16 @@ class Case:
     name: str
     figures: list[Figure] = field(default_factory=list)
     error: str | None = None
+    trace: str = ""  # of an exception
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Case":
-        return cls(fields["name"], [Figure(**each) for each in fields["figures"]], fields["error"])
+        figures = [Figure(**each) for each in fields["figures"]]
+        return cls(fields["name"], figures, fields["error"], fields["trace"])
+
+    @property
+    def has_missed(self) -> bool:
+        return any(figure.met is False for figure in self.figures)
 
 
 @dataclass
@@ -69,14 +75,16 @@ class Result:
 
     @classmethod
     def of(cls, name: str, title: str, seconds: float, outcomes: list[Outcome]) -> "Result":
-        """Each case has the first rank's figures, and the error of the first rank that had one."""
+        """A case is told by the first rank that had an error or missed a target, if any did."""
         result = cls(name, title, "passed", round(seconds, 1))
         cases: dict[str, Case] = {}
         for outcome in sorted(outcomes, key=lambda outcome: outcome.rank):
             for case in outcome.cases:
                 merged = cases.setdefault(case.name, Case(case.name, case.figures))
                 if case.error and not merged.error:
-                    merged.error = f"rank {outcome.rank}: {case.error}"
+                    merged.error, merged.trace = f"rank {outcome.rank}: {case.error}", case.trace
+                if case.has_missed and not merged.has_missed:
+                    merged.figures = [Figure("on rank", outcome.rank), *case.figures]
             if outcome.fate:
                 result.notes.append(f"rank {outcome.rank} {outcome.fate}")
             if outcome.fate or any(case.error for case in outcome.cases):
@@ -94,6 +102,11 @@ class Result:
             found = f"FAILED on {case.error}" if case.error else ", ".join(map(str, case.figures))
             lines.append(f"  {case.name:<{width}}  {found or 'right'}")
         lines += [f"  {note}" for note in self.notes]
+        for case in [case for case in self.cases if case.trace][:1]:
+            lines += [
+                f"  In the case '{case.name}':",
+                textwrap.indent(case.trace.strip(), "    | "),
+            ]
         for rank, output in list(self.output.items())[:2]:
             if tail := "\n".join(output.splitlines()[-_SHOWN_LINES:]):
                 lines += [f"  The end of rank {rank}'s output:", textwrap.indent(tail, "    | ")]

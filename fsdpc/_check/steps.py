@@ -1,7 +1,9 @@
 """A training step's time, host time and memory, beside FSDP2's."""
 
 import dataclasses
+import gc
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +27,7 @@ HOST_TARGET = 1 / 3  # of FSDP2's host time, on a card
 # With so few tokens a card keeps up with the host, so no launch waits for room in the queue.
 _FEW_TOKENS = 16
 _COMPARED_STEPS = 3
+_TIMED_SECONDS = 8  # for one contender
 _LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 _ORDER = ("baseline", "fsdp2", "fsdpc", "fsdpc-adamw")  # each is compared with the first two
 
@@ -68,6 +71,7 @@ def _compare(rank: Rank, mesh: DeviceMesh, has_values: bool) -> None:
     # Last, since a profiler slows every later launch. Real collectives would be the busiest.
     for name in _ORDER if rank.on_card and rank.world == 1 else ():
         with rank.case(f"{name}, profiled") as figures:
+            gc.collect()  # the previous model
             figures.append(_profile(rank, _build(rank, name, mesh)))
 
 
@@ -85,16 +89,28 @@ def _batches(rank: Rank, tokens: int) -> list[Tensor]:
 
 
 def _measure(rank: Rank, build: Callable[[], Step]) -> Measure:
-    device, synchronize, turns = rank.device, rank.module.synchronize, TURNS[rank.device.type]
+    device, synchronize = rank.device, rank.module.synchronize
     full, (short, *_) = _batches(rank, SHAPES[device.type].tokens), _batches(rank, _FEW_TOKENS)
     idle = memory.held(device)
     step = build()
     has_peak = memory.reset_peak(device)
-    losses = [step(batch).item() for batch in full]
+    losses = []
+    for batch in full:
+        start = time.perf_counter()
+        losses.append(step(batch).item())
+    turns = affordable_turns(rank, time.perf_counter() - start)
     whole = median_seconds({"": lambda: step(full[0])}, 2, synchronize, synchronize, turns)
     peak = memory.peak(device) - idle if has_peak else None
     host = median_seconds({"": lambda: step(short)}, 1, synchronize, turns=turns)
     return Measure(losses, whole[""], host[""], peak)
+
+
+def affordable_turns(rank: Rank, step_seconds: float) -> int:
+    """Collective. Each takes five steps, so slow links get fewer, and stay within the limit."""
+    slowest = torch.tensor(step_seconds, device=rank.device)
+    if rank.world > 1:
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return min(TURNS[rank.device.type], max(3, int(_TIMED_SECONDS / (5 * slowest.item()))))
 
 
 def _profile(rank: Rank, step: Step) -> Figure:

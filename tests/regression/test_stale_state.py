@@ -238,7 +238,7 @@ def test_freezing_and_thawing_may_come_at_any_point(rank, world):
 def test_a_stale_reference_never_reads_another_units_weights(rank, world):
     uses = [torch.sum, torch.clone, lambda t: t @ t, lambda t: t[1, 1].item(), torch.Tensor.zero_]
     uses += [torch.Tensor.tolist, repr, copy.deepcopy, lambda t: torch.save(t, io.BytesIO())]
-    uses += [lambda t: t.detach().numpy(), lambda t: torch.from_dlpack(t.detach()).sum()]
+    uses += [lambda t: t.detach().cpu().numpy(), lambda t: torch.from_dlpack(t.detach()).sum()]
     kept = []
 
     def keep(part, x):

@@ -12,7 +12,7 @@ import backends
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import BF16, FP16, FP32, FP64, added, reduced, reduced_range, shard_of
+from oracle import BF16, FP16, FP32, FP64, added, reduced, reduced_range, rounded, shard_of
 from ranks import run_ranks
 
 from fsdpc import _C
@@ -65,7 +65,7 @@ def assert_cast(got, source):
     if got.dtype == source.dtype:
         assert torch.equal(as_bytes(got), as_bytes(source))
         return
-    got, want = as_real(got), as_real(source.to(got.dtype))
+    got, want = as_real(got), as_real(rounded(source, got.dtype))
     bits = BITS[want.itemsize]
     positive_nan = got.isnan() & (got.view(bits) > 0)
     wrong = torch.where(want.isnan(), ~positive_nan, got.view(bits) != want.view(bits))

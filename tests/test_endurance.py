@@ -49,6 +49,12 @@ def usage():
     }
 
 
+@pytest.fixture(autouse=True)
+def without_flight_recorder(monkeypatch):
+    """Torch remembers its last 2000 messages, which looks like a leak until there are so many."""
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+
+
 def assert_no_growth(action, times, heap_bytes, blocks):
     """The allowances are for each repeat. No allocation is smaller than 32 bytes of heap."""
     for _ in range(times // 4):

@@ -197,18 +197,31 @@ class Roster:
     def is_in_place(self) -> bool: ...
     def is_as_planned(self, core: Unit, /) -> bool:
         """Whether the shards train as it has planned and, unless transient, lie in its buffer."""
-    def impose_flags(self, leaves: list[Any], trainable: list[bool], /) -> None:
-        """Set their requires_grad."""
+    def note_writes(self, leaves: list[Any], /) -> list[Any] | None:
+        """None unless a shard was written since the last call; then the leaves of those whose own
+        version counters show it, as those of their local tensors do not."""
+    def noted(self, index: int, /) -> tuple[int, int]:
+        """The versions of a shard and of its local tensor, at that call."""
+    def outdate(self, core: Unit, /) -> None:
+        """Make it gather again, for whoever wants its copy."""
+    def drop_unsynced(self, core: Unit, index: int, /) -> None: ...
+    def ready(self, leaves: list[Any], trainable: list[bool], /) -> None:
+        """Set their requires_grad, and note their versions."""
     def give_way(self, leaves: list[Any], /) -> None:
-        """Put other parameters in the modules."""
-    def come_back(self, leaves: list[Any], trainable: list[bool], /) -> None:
+        """Put other parameters where the modules hold the shards."""
+    def come_back(self, leaves: list[Any], trainable: list[bool], /) -> list[Any] | None:
         """Undo that, where the modules still hold them. Shards follow leaves that were frozen or
-        thawed meanwhile."""
+        thawed meanwhile. Returns the leaves that were written, if any."""
     def take_gradients(self, leaves: list[Any], /) -> tuple[Any, ...]: ...
     def gradients(self) -> tuple[Any, ...] | None:
         """Those of the shards, or None if none has one."""
     def deliver(self, reduced: list[tuple[int, _Result | None]], /) -> list[Any]:
         """Make each result that shard's `.grad`. Returns the named shards that may have hooks."""
+
+class Sieve:
+    """A `__torch_function__`: `bypass` for the functions in `harmless`, `handle` for the rest."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 @final
 class Order:
@@ -239,6 +252,9 @@ class Unit:
     def gathered(self) -> bool: ...
     @property
     def gathering(self) -> bool: ...
+    @property
+    def busy(self) -> bool:
+        """One of its groups is in a call, which a signal's handler may have interrupted."""
     @property
     def wanted(self) -> bool:
         """The user, or a backward that will announce itself, still wants the gathered copy."""

@@ -1,5 +1,6 @@
 """`copy.deepcopy` of a sharded model: an independent model, sharded in the same way."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdpc._compat import dtensors, grad_dtypes
+from fsdpc._compat import dtensors, grad_dtypes, overrides
 from fsdpc._slots import Slot, owner_of, slots_of
 from fsdpc._tree import link, units_in
 from fsdpc._unit import Unit
@@ -30,13 +31,10 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     groups = [group for unit in units for group in unit.groups] + [group for _, group in strays]
     if any(unit.is_suspended for unit in units):
         raise RuntimeError("inside fsdpc.gathered, copy the model's state_dict() and not the model")
-    shown = [group for group in groups if group.is_shown]
-    try:
-        for group in groups:
-            group.show_shards()
+    with contextlib.ExitStack() as stack:
+        for group in dict.fromkeys(groups):
+            stack.enter_context(group.front.aside())
             group.shards.rebind()
-        for unit in units:
-            unit.stop_intercepting()
         extra = [slot for slot, _ in strays]
         for slot in itertools.chain(extra, *(unit.slots() for unit in units)):
             slot.keep_grad_dtype(slot.shard)
@@ -51,12 +49,6 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
             for name in ("forward_prefetch", "backward_prefetch"):
                 targets = [memo.get(id(target)) for target in getattr(unit, name)]
                 setattr(memo[id(unit)], name, [t for t in targets if t is not None])
-    finally:
-        for group in shown:
-            group.show_again()
-        for unit in units:
-            if unit.was_evaluated:
-                unit.intercept_layers()
     return twin
 
 
@@ -67,7 +59,8 @@ def _copy_shard(shard: Any, memo: dict[int, Any]) -> nn.Parameter:
     twin = nn.Parameter(twin, shard.requires_grad)  # type: ignore[assignment]
     if grad_dtypes.is_chosen(shard):
         twin.grad_dtype = shard.grad_dtype
-    vars(twin).update(copy.deepcopy(vars(shard), memo))
+    attributes = {key: value for key, value in vars(shard).items() if key != overrides.KEY}
+    vars(twin).update(copy.deepcopy(attributes, memo))
     return twin  # type: ignore[return-value]
 
 

@@ -16,8 +16,9 @@ import torch
 from fsdpc import _compat
 from fsdpc._compat import grad_dtypes
 from fsdpc._compat.fsdp2 import AllGatherInput
-from fsdpc._gathered import Layout, Memory, OnGradient, Spares, leaf
+from fsdpc._gathered import Layout, Memory, Spares
 from fsdpc._group import Group, Options
+from fsdpc._leaves import OnGradient, leaf
 from fsdpc._mesh import DataMesh
 from fsdpc._tensors import check_hooks, dtype_name, padded_chunk_shape, readable, strides_of
 
@@ -209,7 +210,7 @@ class ExtendedGroup(Group):
             self._rebuild(i, local, tuple(results), first)
         self._leaves_for = layout
         if first:
-            self._set_grad_dtypes()
+            self._follow_shards()
         if not self._options.keep_storage:
             memory.free(self.ranks.spares, self.name)
         memory.copies = [output.flat for output in outputs if output.is_allocated]

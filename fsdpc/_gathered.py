@@ -4,15 +4,14 @@ Autograd keeps views of it while it is freed between forward and backward, and s
 DLPack cannot be resized. So this one storage is torch's, and the engine fills it.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc import _C, _compat
 from fsdpc._compat import dtensors, grad_dtypes
+from fsdpc._leaves import OnGradient, Touches, leaf, point
 from fsdpc._sharding import Parallel
 from fsdpc._tensors import strides_of
 
@@ -57,9 +56,6 @@ class Spares:
 
     def clear(self) -> None:
         self._full.clear()
-
-
-OnGradient = Callable[[torch.Tensor], None]
 
 
 class Memory:
@@ -117,11 +113,13 @@ class Memory:
 class Gathered(Memory):
     """A leaf parameter on each view."""
 
-    def __init__(self, layout: Layout, device: torch.device, on_gradient: OnGradient) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, on_gradient: OnGradient, touches: Touches
+    ) -> None:
         super().__init__(layout, device)
         self._on_gradient = on_gradient
         self.params = [
-            leaf(view, parallel, on_gradient)
+            leaf(view, parallel, on_gradient, touches)
             for view, parallel in zip(self.views, layout.parallel, strict=True)
         ]
         self._grad_dtypes: list[torch.dtype | None] = [view.dtype for view in self.views]
@@ -139,17 +137,7 @@ class Gathered(Memory):
         for i, (param, view) in enumerate(zip(self.params, self.views, strict=True)):
             if not isinstance(param, DTensor):
                 if not param.is_set_to(view):
-                    param.data = view
+                    point(param, view)
             elif param.dtype is not view.dtype or not dtensors.local_of(param).is_set_to(view):
                 self.params[i] = leaf(view, self.layout.parallel[i], self._on_gradient)
         self.set_grad_dtypes(self._grad_dtypes)
-
-
-@torch.inference_mode(False)
-def leaf(values: torch.Tensor, parallel: Parallel | None, on_gradient: OnGradient) -> nn.Parameter:
-    if parallel is not None:
-        values = dtensors.wrap(values, parallel.mesh, parallel.placements, parallel.shape)
-    param = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())
-    if param.requires_grad:
-        param.register_post_accumulate_grad_hook(on_gradient)
-    return param

@@ -1,5 +1,6 @@
 """The parameters of a unit that share a mesh: one gather and one reduction serve them all."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,17 +8,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import increment_version
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-from fsdpc import _C, _compat
+from fsdpc import _C, _compat, _values
 from fsdpc._collectives import Collectives, CustomReplicas, InputFunction, Packer, ResultHook
-from fsdpc._gathered import Gathered, Memory, OnGradient
+from fsdpc._front import Front
+from fsdpc._gathered import Gathered, Memory
 from fsdpc._grad_dtypes import Arrivals
+from fsdpc._leaves import Leaf, OnGradient, belong
 from fsdpc._mesh import DataMesh
-from fsdpc._ranks import ranks_of
-from fsdpc._shards import Shards
+from fsdpc._ranks import Ranks, ranks_of
+from fsdpc._shards import Shards, set_gradient
 from fsdpc._slots import Slot
 from fsdpc._tensors import PLAIN, dtype_name, imported, readable
+from fsdpc._watch import is_own_hook
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -37,6 +42,7 @@ class Options:
     keep_storage: bool = False
     in_current_stream: bool = False
     divisor: float | None = None
+    inherits_divisor: bool = False  # from a unit above that has no parameters
     hook: ResultHook | None = None
     input_function: InputFunction | None = None
     collectives: Collectives = field(default_factory=Collectives)
@@ -54,9 +60,9 @@ class Group:
         any_group = data.shard_group or data.replica_group
         assert any_group is not None
         self.ranks = ranks_of(any_group, data.device, alone=data.shard_group is None)
-        self._replicas = self._neighbours = None
+        self.replicas = self._neighbours = None
         if data.replica_group is not None and data.replica_group.size() > 1:
-            self._replicas = ranks_of(data.replica_group, data.device)
+            self.replicas = ranks_of(data.replica_group, data.device)
         size = options.reshard_after_forward
         if size is not None and 1 < size < data.world:
             self._neighbours = ranks_of(data.neighbours(size), data.device)
@@ -66,13 +72,17 @@ class Group:
         self.core = self.reducer = self._usual_reducer = self.new_core(options.policy)
         self.core.transient = transient or options.offload is not None
         self.shards = Shards(self.core, data.device, options.offload, options.policy)
-        self.is_replicated = self._replicas is not None
+        self.is_replicated = self.replicas is not None
         self._collectives = Collectives()
         self.is_connected = False
         self.memory: Memory | None = None
         self.leaves: list[nn.Parameter] = []
-        self.is_shown = False  # the modules hold the leaves, and not the shards
-        self._prefetched_at: int | None = None
+        self.front = Front(self)
+        self.doubts: set[str] = set()  # which of its copies the ranks may hold different values of
+        self.open_uses = 0  # by forwards that backward has yet to pass
+        self._is_early = False  # the open reduction is not the last of its backward
+        self._held: dict[int, torch.Tensor] = {}  # the results of such ones, for the hook
+        self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
         self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
         self._has_free_gradients = False
         self._numbers = 0, 0
@@ -84,7 +94,7 @@ class Group:
 
     def new_core(self, policy: MixedPrecisionPolicy | None) -> _C.Unit:
         dtypes = (None, None) if policy is None else (policy.param_dtype, policy.reduce_dtype)
-        others = self._custom_replicas or self._replicas, self._neighbours
+        others = self._custom_replicas or self.replicas, self._neighbours
         param, reduce = (None if dtype is None else dtype_name(dtype) for dtype in dtypes)
         replicas, neighbours = (None if ranks is None else ranks.core for ranks in others)
         return _C.Unit(self.ranks.core, self.name, param, reduce, replicas, neighbours)
@@ -94,6 +104,13 @@ class Group:
         self.shards.update()
         for slot in slots:
             slot.group = weakref.ref(self)
+        self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+
+    def doubt(self) -> None:
+        """The shards have values that each rank has come by on its own."""
+        self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+        if (unit := self.unit()) is not None:
+            unit.model.may_differ = True
 
     def set_name(self, name: str, model: int, units: int = 0, rename: bool = True) -> None:
         self.name, self._numbers = name, (model, units)
@@ -128,15 +145,16 @@ class Group:
         reducer.unfinished = (
             options.hook is not None or options.offload is not None or self._has_free_gradients
         )
-        replicas = 1 if self._replicas is None else self._replicas.world
-        reducer.set_divisor(options.divisor or self.data.world * replicas)
+        count = self.data.world * (1 if self.replicas is None else self.replicas.world)
+        reducer.set_divisor(options.divisor or count)
+        self.scale = count / (options.divisor or count)  # from the ranks' mean to the gradient
 
     def _choose_reducer(self) -> None:
         """An engine keeps its replicas for life, so a custom all-reduce needs one of its own."""
-        if self._collectives.all_reduce is None or self._replicas is None:
+        if self._collectives.all_reduce is None or self.replicas is None:
             self.reducer, self._custom_replicas = self._usual_reducer, None
         elif self._custom_replicas is None:
-            self._custom_replicas = CustomReplicas.beside(self._replicas)
+            self._custom_replicas = CustomReplicas.beside(self.replicas)
             self.reducer = self.new_core(self.policy)
             self.reducer.set_name(self.name, *self._numbers)
             self.shards.plan(self.reducer)
@@ -158,8 +176,13 @@ class Group:
         self._has_free_gradients = any(own.is_free for own in dtypes)
         self.obey()
         if self.has_leaves():
-            self._set_grad_dtypes()
+            self._follow_shards()
         self._followed = dtypes
+
+    def _follow_shards(self) -> None:
+        for leaf, slots in zip(self.leaves, self.shards.slots_of, strict=True):
+            belong(leaf, slots[0])
+        self._set_grad_dtypes()
 
     def _set_grad_dtypes(self) -> None:
         assert isinstance(self.memory, Gathered)
@@ -168,36 +191,58 @@ class Group:
     def transports(self) -> list[str]:
         """That of the shards, and then any other."""
         first = "c10d" if self._collectives.serve(self.ranks.peers) else self.ranks.transport()
-        if self._replicas is None:
+        if self.replicas is None:
             return [first]
-        return [first, "c10d" if self._custom_replicas else self._replicas.transport()]
+        return [first, "c10d" if self._custom_replicas else self.replicas.transport()]
 
     def connect(self) -> None:
         """Collective the first time."""
         if not self.is_connected:
-            for ranks in (self.ranks, self._custom_replicas or self._replicas, self._neighbours):
+            for ranks in (self.ranks, self._custom_replicas or self.replicas, self._neighbours):
                 if ranks is not None:
                     ranks.connect()
             self.is_connected = True
+
+    def all_ranks(self) -> list[Ranks]:
+        """Those that share its rows, and then any replicas."""
+        return [self.ranks] if self.replicas is None else [self.ranks, self.replicas]
+
+    def meet(self, what: str) -> None:
+        """Collective, among the ranks that share its rows."""
+        self.connect()
+        self.ranks.meet(what)
+
+    def union(self, mine: list[int], what: str) -> list[int]:
+        """Collective, replicas included. The numbers that any rank has."""
+        self.connect()
+        for ranks in self.all_ranks():
+            ranks.meet(what)
+            lists = ranks.peers.exchange_text(" ".join(map(str, mine)))
+            mine = sorted(set(map(int, " ".join(lists).split())))
+        return mine
 
     # ---- Gathering
 
     def _prepare(self, purpose: int) -> Memory:
         """Catch up with the shards. Afterwards the engine says whether a gather is needed."""
-        shards = self.shards
-        if self.is_shown:
-            self.show_shards()
+        shards, front = self.shards, self.front
+        if front.is_lent or front.is_shown:
+            front.recall()
+        if overtaken := (written := shards.roster.note_writes(self.leaves)):
+            increment_version(overtaken)  # autograd then refuses what it has saved of them
+        shards.is_outdated |= written is not None
         shards.refresh()
         if self._followed is not shards.dtypes:
             self._follow_plan()
         if shards.misplaced:
             shards.check_place(self.name)
-        if self._prefetched_at is not None and self._prefetched_at != shards.version():
-            self.core.release()
-        self._prefetched_at = None
+        core, memory = self.core, self.memory
+        if shards.is_outdated:
+            front.was_swapped = front.awaits_backward
+            core.release() if core.gathering else shards.roster.outdate(core)
+            shards.is_outdated = False
         if not self.is_connected:
             self.connect()
-        core, memory = self.core, self.memory
         if memory is None or memory.layout is not shards.layout or core.transient:
             return self._offer(core.needs_gather(purpose) and not core.gathering)
         return memory
@@ -206,9 +251,9 @@ class Group:
         """If a gather is `starting`, give the engine what it reads. Returns what it fills."""
         shards = self.shards
         if self.memory is None or self.memory.layout is not shards.layout:
-            self.memory = Gathered(shards.layout, self.data.device, self._on_gradient)
-            self.leaves = self.memory.params
-            self._set_grad_dtypes()
+            memory = Gathered(shards.layout, self.data.device, self._on_gradient, self.front.touches)
+            self.memory, self.leaves = memory, memory.params
+            self._follow_shards()
         if starting and self.core.transient:
             shards.adopt(shards.locals(), self.core)
         return self.memory
@@ -223,7 +268,6 @@ class Group:
         core = self.core
         if core.overlapping and not core.gathering and core.needs_gather(purpose):
             self._start(purpose, self._prepare(purpose), asker)
-            self._prefetched_at = self.shards.version()
 
     def gather(self, purpose: int, meanwhile: Callable[[], None] | None = None) -> None:
         """Give the modules their gathered parameters, fresh if `purpose` needs that."""
@@ -237,31 +281,21 @@ class Group:
         if fresh:
             memory.allocate(self.ranks.spares)
             _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
+        if self.front.exposed and self.front.has_missed_writes():
+            self.shards.roster.outdate(self.core)
+            return self.gather(purpose)
         self._complete(memory, purpose, fresh)
-        shards = self.shards
-        shards.roster.impose_flags(self.leaves, shards.trainable)
-        self.is_shown = True  # between these two, so that an error in either is undone rightly
-        shards.roster.give_way(self.leaves)
+        return self.front.show(self.leaves)
 
     def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
         if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
             memory.rebind()
 
-    def show_shards(self) -> None:
-        """Give the modules their shards back, with any freezing that was done in the meantime."""
-        if self.is_shown:
-            self.shards.roster.come_back(self.leaves, self.shards.trainable)
-            self.is_shown = False
-
-    def show_again(self) -> None:
-        """Undo `show_shards`."""
-        if self.core.gathered:
-            self.is_shown = True
-            self.shards.roster.give_way(self.leaves)
-
     def reshard(self, until_backward: bool = False) -> None:
-        self.show_shards()
-        self._prefetched_at = None
+        front = self.front
+        front.recall()
+        if front.exposed or front.awaits_backward:
+            front.forget_copy()
         memory = self.memory
         if memory is not None and until_backward:
             self.core.release_until_backward(memory.flat)
@@ -275,6 +309,46 @@ class Group:
     def free_storage(self) -> None:
         if self.memory is not None:
             self.memory.free(self.ranks.spares, self.name)
+
+    # ---- What `_watch` asks
+
+    def compute_dtype(self, slot: Slot) -> torch.dtype:
+        return getattr(torch, self.shards.layout.places[slot.index][1])  # type: ignore[no-any-return]
+
+    def expose(self, slot: Slot) -> None:
+        if self.core.gathered or self.core.gathering:
+            self.front.exposed.add(slot.index)
+
+    def leaf_for(self, slot: Slot) -> Leaf | None:
+        """What takes the gradient of a whole value that was gathered apart from the unit."""
+        core, shards = self.core, self.shards
+        if core is not self._usual_reducer or shards.stand_ins is not None:
+            return None
+        if not (core.gathered or core.gathering):
+            self._prepare(_C.GATHER_FOR_BACKWARD)
+            shards.roster.ready(self.leaves, shards.trainable)
+            self.reshard(until_backward=True)
+        leaf = self.leaves[slot.index]
+        if type(leaf) is not Leaf or not (leaf.requires_grad and self.has_leaves()):
+            return None
+        self.open_uses += 1
+        return leaf
+
+    def drop_unsynced(self, slot: Slot) -> None:
+        if self.reducer.unsynced or self._packer is not None:
+            self.shards.roster.drop_unsynced(self.reducer, slot.index)
+            for kept in (self._packer, self._arrivals):
+                if kept is not None:
+                    kept.forget_one(slot.index)
+        self._graphs = [(*g[: slot.index], None, *g[slot.index + 1 :]) for g in self._graphs]
+
+    def reduce_alone(self, slot: Slot, terms: list[torch.Tensor]) -> torch.Tensor | None:
+        """Collective. The gradient of one shard, for `autograd.grad`."""
+        if not self.union([0] * len(terms), f"averaging the gradient of {slot.name}"):
+            return None
+        shard, leaf = slot.shard, self.leaves[slot.index]
+        total = sum(terms[1:], terms[0]) if terms else torch.zeros_like(leaf)
+        return _values.reduced(_hooked(total, shard), slot, self)
 
     # ---- Reducing
 
@@ -296,6 +370,12 @@ class Group:
         gradients: Gradients = (None,) * len(shards.params)
         if self.has_leaves():
             gradients = shards.roster.take_gradients(self.leaves)
+        if shards.is_hooked:
+            pairs = zip(gradients, shards.params, strict=True)
+            gradients = tuple(g if g is None else _hooked(g, shard) for g, shard in pairs)
+        if torch.is_grad_enabled() and _compat.in_backward():
+            self._graphs.append(gradients)
+        self._is_early = self.open_uses > 0
         if not _C.lie_plainly(gradients, PLAIN):
             gradients = self._all_readable(gradients)
         reducer, arrivals = self.reducer, self._arrivals
@@ -306,7 +386,7 @@ class Group:
             gradients = self._packer.apply(function, gradients, shards, reducer.sync)
         _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients)
         if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
-            self._arrived = arrivals.agree(r.peers for r in (self.ranks, self._replicas) if r)
+            self._arrived = arrivals.agree(r.peers for r in (self.ranks, self.replicas) if r)
 
     def has_leaves(self) -> bool:
         """Whether the leaves are those of the present plan."""
@@ -319,7 +399,8 @@ class Group:
             if self._custom_replicas is not None:
                 self._custom_replicas.serve(self._collectives)
             _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
-        elif not reducer.unfinished:
+            return
+        if not reducer.unfinished:
             earlier = shards.local_gradients()
             shards.receive_gradients(
                 _compat.profiled("reduce", self.name, reducer.finish_reduction, earlier)
@@ -330,8 +411,35 @@ class Group:
             )
             results = {index: imported(result) for index, result in reduced}
             if self._options.hook is not None:
-                results = self._options.hook.apply(results, shards)
+                results = self._through_hook(self._options.hook, results)
             shards.add_gradients(results, self._arrived)
+        if self._graphs:
+            self._attach_graphs()
+
+    def _through_hook(
+        self, hook: ResultHook, results: dict[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """It runs once in a backward, on the sum of that backward's reductions."""
+        held, self._held = self._held, {}
+        results = held | {i: held[i] + each if i in held else each for i, each in results.items()}
+        if self._is_early:
+            self._held = results
+            return {}
+        changed = hook.apply(results, self.shards)
+        if unused := [i for i in changed if i not in results]:  # unless the hook gives them one
+            found = torch.stack([changed[i].any() for i in unused]).float()
+            self.ranks.core.all_reduce(found)
+            for index in itertools.compress(unused, (found == 0).tolist()):
+                del changed[index]
+        return changed
+
+    def _attach_graphs(self) -> None:
+        graphs, self._graphs = self._graphs, []
+        with _compat.quick_attributes():
+            for shard, *terms in zip(self.shards.params, *graphs, strict=True):
+                if shard.grad is not None and shard.requires_grad:
+                    terms = [term for term in terms if term is not None and term.requires_grad]
+                    set_gradient(shard, _values.with_graph(shard.grad, terms))
 
     def discard_backward(self, also_unsynced: bool) -> None:
         for core in {self.core, self.reducer}:
@@ -340,3 +448,13 @@ class Group:
             if kept is not None:
                 kept.forget()
         self.shards.roster.take_gradients(self.leaves)
+        self.open_uses, self._held, self._graphs = 0, {}, []
+
+
+def _hooked(gradient: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """A shard's hooks get what they would without sharding: this rank's whole gradient."""
+    for hook in list((_compat.hooks_of(shard) or {}).values()):
+        if not is_own_hook(hook):
+            gradient = gradient.to(torch.promote_types(gradient.dtype, shard.dtype))
+            gradient = gradient if (result := hook(gradient)) is None else result
+    return gradient

@@ -36,6 +36,7 @@ class DataMesh:
         self.device = devices.mesh_device(mesh)
         self.shard_group = None if shard_dim is None else mesh.get_group(shard_dim)
         self.replica_group = None if replica_dim is None else mesh.get_group(replica_dim)
+        self.groups = [g for g in (self.shard_group, self.replica_group) if g is not None]
         self.rank = 0 if self.shard_group is None else self.shard_group.rank()
         self.world = 1 if self.shard_group is None else self.shard_group.size()
 

@@ -12,8 +12,10 @@ import torch
 from fsdpc import _compat
 from fsdpc._call import Visit
 from fsdpc._compat import devices
-from fsdpc._optimizers import watch
+from fsdpc._optimizers import unsettled, watch
+from fsdpc._replicas import unify
 from fsdpc._schedule import Prefetcher, Reductions
+from fsdpc._strays import average_strays
 
 if TYPE_CHECKING:
     from fsdpc._unit import Unit
@@ -28,6 +30,8 @@ class Model:
         self.reductions.limit = max(unit.open_reductions for unit in units)
         self.is_linked = False  # its units and ties have been looked at since they last changed
         self.is_last_backward = True
+        self.may_differ = True  # a group has doubts
+        self._has_unsynced = False
         # Below a root that is never called, as pipeline stages may be, each lead finalizes alone.
         self._leads: set[Unit] = set()  # of the forwards since each one's last finalization
         self.unfinalized: set[Unit] = set()  # manual ones, of which a backward has ended since
@@ -54,6 +58,11 @@ class Model:
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
+        if self.may_differ:
+            training = torch.is_grad_enabled()
+            units = [unit for unit in self.units if not unit.is_suspended]
+            done = [unify(group, training) for unit in units for group in unit.groups]
+            self.may_differ = not all(done) or len(units) < len(self.units)
         self.lead = lead
 
     def end_forward(self, has_graph: bool) -> None:
@@ -88,6 +97,7 @@ class Model:
             # A failed backward drops its callback. Cleaning up there and then means that on the
             # CPU the user's `except` block already finds the shards in the model.
             self._backward = weakref.ref(backward, self._discard_failed)
+            unsettled.add(self)
             _compat.call_at_end_of_backward(backward)
 
     def pass_newer_visits(self, unit: Any, time: int) -> None:
@@ -106,13 +116,46 @@ class Model:
 
     def end_backward(self, spent: bool) -> None:
         self._start_last_reductions(self.units, spent)
-        self.reductions.finish()
+        self._finish_reductions()
         devices.keep_freed_memory(self.units[0].data.device)
         if manual := [unit for unit in (self.units[0], *self._leads) if unit.options.manual]:
             self.unfinalized.update(manual)
         elif self.is_last_backward:
             self.free_spares()
         self._backward = None
+        if not (self._has_unsynced or self.finalizing):
+            unsettled.discard(self)
+
+    def _finish_reductions(self) -> None:
+        self.reductions.finish()
+        waiting = average_strays(self.units[0])
+        if waiting or self._has_unsynced:
+            groups = [group for unit in self.units for group in unit.groups]
+            self._has_unsynced = waiting or any(group.reducer.unsynced for group in groups)
+
+    def note_unsynced(self) -> None:
+        self._has_unsynced = True
+        unsettled.add(self)
+
+    def sync(self, wanted: set["Unit"]) -> None:
+        """Collective. Reduce what backwards without sync have left in these units."""
+        if not self._has_unsynced:
+            return
+        units = [unit for unit in reversed(self.units) if unit in wanted or unit.options.root]
+        before = [(unit.options.sync, unit.options.all_reduce) for unit in units]
+        try:
+            with self._discarding_on_error():
+                for unit in units:
+                    unit.configure(sync=True, all_reduce=True)
+                    owing = [group for group in unit.groups if group.reducer.unsynced]
+                    for group in owing:
+                        group.open_uses = 0
+                    if owing and unit in wanted:
+                        self.reductions.start(owing)
+                self._finish_reductions()
+        finally:
+            for unit, (sync, all_reduce) in zip(units, before, strict=True):
+                unit.configure(sync=sync, all_reduce=all_reduce)
 
     def _start_last_reductions(self, units: list["Unit"], spent: bool) -> None:
         """Reduce what is left, in an order that is the same on every rank.
@@ -137,11 +180,12 @@ class Model:
                     unit.reshard()
         self._leads.discard(lead)
         self.finalizing[lead] = units
+        unsettled.add(self)
 
     def finish_finalization(self, lead: "Unit") -> None:
         self.unfinalized.difference_update(self.finalizing.pop(lead))
         with self._discarding_on_error():
-            self.reductions.finish()
+            self._finish_reductions()
         self.free_spares()
 
     @contextlib.contextmanager
@@ -167,9 +211,6 @@ class Model:
         for unit in self.units[:1] + self.units[-1:]:
             for group in unit.groups:
                 group.ranks.spares.clear()
-
-    def is_unsettled(self) -> bool:
-        return self._backward is not None or bool(self.finalizing)
 
     def discard_failed_backward(self) -> None:
         """Outside backward, one that has not ended has failed. Returns when that is cleaned up."""

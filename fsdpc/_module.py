@@ -1,10 +1,10 @@
 """The methods that `fully_shard` adds to a module."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn, cast, overload
 
@@ -143,14 +143,11 @@ class FSDPModule(_TorchModule):
         """Set whether backward reduces gradients over the ranks.
 
         Without sync they add up on each rank, whole and in the reduce dtype, and `.grad` does not
-        show them until the next backward with sync. `zero_grad()` leaves that sum alone.
+        show them until the next backward with sync, a clipping or a step. `zero_grad()` drops them.
         """
         for unit in _units(self, recurse):
             sync = bool(requires_gradient_sync)
             unit.configure(sync=sync, all_reduce=sync)
-        if not requires_gradient_sync and fsdp2.pipeline_splits_backward():
-            for unit in _units(self, recurse):
-                unit.prepare_half_backward()
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """On a 2-D mesh, set whether backward also reduces gradients over the replicas.
@@ -243,7 +240,8 @@ class FSDPModule(_TorchModule):
     def set_gradient_divide_factor(self, factor: float, *, recurse: bool = False) -> None:
         """Divide the sum of the ranks' gradients by `factor`, instead of by the number of ranks.
 
-        It applies to this unit's own parameters, and with `recurse` to the units below it too.
+        It applies to this unit's own parameters, and with `recurse` to the units below it too. A
+        unit without parameters passes it on to those below it that have no factor of their own.
 
         Example::
 
@@ -257,15 +255,12 @@ class FSDPModule(_TorchModule):
             raise ValueError(
                 f"the gradient divide factor must be positive and finite, not {factor}"
             )
-        units = _units(self, recurse)
-        for unit in units:
-            unit.configure(divisor=factor)
-        if not any(any(unit.slots()) for unit in units):
-            warnings.warn(
-                f"set_gradient_divide_factor affects no parameter: {units[0].name} has none of its "
-                "own" + ("" if recurse else "; pass recurse=True to reach the units below it"),
-                stacklevel=2,
-            )
+        own = _unit(self)
+        passes_on = not recurse and not any(own.slots())
+        for unit in _units(self, recurse or passes_on):
+            inherits = passes_on and unit is not own
+            if not inherits or unit.options.divisor is None or unit.options.inherits_divisor:
+                unit.configure(divisor=factor, inherits_divisor=inherits)
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         """Torch's older name for `set_gradient_divide_factor`."""
@@ -419,7 +414,8 @@ class FSDPModule(_TorchModule):
         """Call `hook` on this unit's reduced gradients, which it may change in place.
 
         It gets one flat tensor in the reduce dtype, already divided by the factor, before that is
-        added to `.grad`. Parameters without a gradient are zeros in it, and get a `.grad` too.
+        added to `.grad`. It runs once in a backward. Parameters without a gradient are zeros in
+        it, and get a `.grad` only if the hook changes that.
 
         Example::
 
@@ -436,15 +432,14 @@ class FSDPModule(_TorchModule):
     # ---- nn.Module's methods that must see the shards
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        shown = [g for unit in _units(self, recurse=True) for g in unit.groups if g.is_shown]
-        for group in shown:
-            group.show_shards()
-        try:
+        fronts = [group.front for unit in _units(self, recurse=True) for group in unit.groups]
+        with contextlib.ExitStack() as stack:
+            for front in fronts:
+                if front.is_shown or front.is_open:
+                    stack.enter_context(front.aside())
             super().zero_grad(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            for group in shown:
-                group.show_again()
 
+    @_compat.hide_from_compiler
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         unit = _unit(self)
         convert = cast(nn.Module, super(_TorchModule, self))._apply

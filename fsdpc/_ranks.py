@@ -64,6 +64,15 @@ class Ranks:
             check_transport(self.core, self.peers)
         self._checked = True
 
+    def meet(self, what: str) -> None:
+        """Collective. Raises unless every rank is here too, before torch's collectives could hang."""
+        if self.world > 1:
+            try:
+                with torch.inference_mode(False):
+                    self.core.all_reduce(torch.zeros(3, device=self.device))
+            except RuntimeError as error:
+                raise RuntimeError(f"{what} needs every rank; do it alike on all. {error}") from None
+
     def _open_transport(self) -> None:
         core, peers = self.core, self.peers
         if self.world == 1:

@@ -1,5 +1,6 @@
 """`fully_shard`: checks its arguments, and finds the parameters that the new unit claims."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
@@ -12,12 +13,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 from fsdpc import _compat, _state_dict
 from fsdpc._compat import clipping, fsdp2
 from fsdpc._group import Options
+from fsdpc._leaves import slot_of_leaf
 from fsdpc._mesh import DataMesh, data_mesh, default_mesh
 from fsdpc._module import FSDPModule, add_methods
 from fsdpc._policy import MixedPrecisionPolicy, check_policy, override_of
 from fsdpc._sharding import sharding_of
-from fsdpc._slots import Slot, owner_of, successor_of
-from fsdpc._tree import ATTRIBUTE, link
+from fsdpc._slots import UNIT, Slot, owner_of, successor_of
+from fsdpc._strays import IGNORED
+from fsdpc._tree import link
 from fsdpc._unit import Unit
 
 
@@ -91,6 +94,9 @@ def fully_shard(  # type: ignore[misc]
         slot.take_over(original)
     for _, submodule in managed:
         _compat.mark_as_managed(submodule)
+        for key, param in _compat.parameter_table(submodule).items() if ignored else ():
+            if id(param) in ignored:
+                vars(submodule).setdefault(IGNORED, set()).add(key)
         for buffer in submodule.buffers(recurse=False):
             if buffer.device != data.device and not buffer.is_meta:
                 buffer.data = buffer.to(data.device)
@@ -101,6 +107,7 @@ def fully_shard(  # type: ignore[misc]
         _attach(root, unit)
     link(unit)
     clipping.mend_the_inf_norm()
+    fsdp2.follow_split_backwards()
     return module
 
 
@@ -109,7 +116,7 @@ fully_shard.state = fsdp2.state_of  # type: ignore[attr-defined]
 
 def _attach(module: nn.Module, unit: Unit) -> None:
     add_methods(module)
-    vars(module)[ATTRIBUTE] = unit
+    vars(module)[UNIT] = unit
     fsdp2.register_state(module, unit)
     _compat.mark_as_sharded(module)
     module.register_forward_pre_hook(unit.before_forward, prepend=True, with_kwargs=True)
@@ -187,6 +194,7 @@ def _claim(
     """A slot, with its shard, for each parameter; and what the slot holds now."""
     claimed: dict[Slot, torch.Tensor] = {}
     first: dict[int, Slot] = {}
+    encloses = functools.cache(functools.partial(_encloses, managed[0][1]))
     for path, module in managed:
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if id(param) in ignored:
@@ -199,7 +207,7 @@ def _claim(
             if (twin := first.get(id(param))) is not None:
                 slot = Slot(name, module, key, twin.sharding, twin.dtype)
                 slot.shard, slot.is_borrowed = twin.shard, twin.is_borrowed
-            elif (owner := _owner(param, name, managed[0][1], data)) is not None:
+            elif (owner := _owner(param, name, encloses, data)) is not None:
                 slot = Slot(name, module, key, owner.sharding, owner.dtype)
                 slot.shard, slot.is_borrowed = owner.shard, True
             else:
@@ -213,14 +221,20 @@ def _claim(
     return claimed
 
 
-def _owner(param: torch.Tensor, name: str, module: nn.Module, data: DataMesh) -> Slot | None:
+def _encloses(module: nn.Module, unit: Unit) -> bool:
+    return any(module is inner for outer in unit.modules() for inner in outer.modules())
+
+
+def _owner(
+    param: torch.Tensor, name: str, encloses: Callable[[Unit], bool], data: DataMesh
+) -> Slot | None:
     """The slot of an earlier unit to which this parameter is tied."""
-    owner = owner_of(param) or successor_of(param)
+    owner = owner_of(param) or successor_of(param) or slot_of_leaf(param)
     group = None if owner is None else owner.group()
     unit = None if group is None else group.unit()
     if owner is None or unit is None:
         return None
-    if any(module is inner for outer in unit.modules() for inner in outer.modules()):
+    if encloses(unit):
         raise ValueError(
             f"{name} is already sharded, as part of {unit.name}; shard children before "
             "their parents"

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fsdpc._compat import dtensors, grad_dtypes
+from fsdpc._compat import dtensors, grad_dtypes, overrides
 from fsdpc._mesh import DataMesh
 from fsdpc._tensors import PLAIN, check_hooks, check_plain, is_extended, is_wrapper
 
@@ -98,6 +98,7 @@ class Sharding:
             shard.grad_dtype = param.grad_dtype
         if type(param) is nn.Parameter:
             vars(shard).update(vars(param))  # such as a mark that exempts it from weight decay
+        overrides.share_hooks(param, shard)
         return shard
 
 

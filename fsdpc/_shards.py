@@ -9,9 +9,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from fsdpc import _C, _compat
-from fsdpc._compat import devices, dtensors, gradients
+from fsdpc._compat import devices, dtensors, gradients, overrides
 from fsdpc._gathered import Layout
 from fsdpc._grad_dtypes import GradientDtypes, gradient_dtypes, planned_grad_dtype
+from fsdpc._leaves import slot_of_leaf
 from fsdpc._slots import Slot
 from fsdpc._tensors import dtype_name, readable
 
@@ -36,6 +37,7 @@ class Shards:
         self._policy = policy
         self.home = device if offload is None else torch.device("cpu")
         self.was_rebound = False
+        self.is_outdated = False  # a shard has changed in a way that the roster does not show
         self.stand_ins: list[Any] | None = None  # while set, the modules hold these
 
     def bind(self, slots: list[Slot]) -> None:
@@ -48,10 +50,13 @@ class Shards:
         self.slots_of: list[list[Slot]] = [[] for _ in self.params]
         for slot, index in zip(slots, self.index_of_slot, strict=True):
             self.slots_of[index].append(slot)
+            slot.index = index
         self.ties = {slot: tied for tied in self.slots_of if len(tied) > 1 for slot in tied}
         self.shardings = [tied[0].sharding for tied in self.slots_of]
         self.names = [tied[0].name for tied in self.slots_of]
         self._planned_for: object = None
+        self.is_hooked = any(map(_compat.hooks_of, self.params))
+        self.is_outdated = True
         self._enrol()
 
     def _enrol(self) -> None:
@@ -60,7 +65,11 @@ class Shards:
             (slot.table, slot.key, slot.put if slot.is_watched else None, index)
             for slot, index in zip(self.slots, self.index_of_slot, strict=True)
         )
-        self.roster = _C.Roster(tuple(self.params), places, gradients.TORCH)
+        if not self.is_outdated:
+            self.is_outdated = self.roster.note_writes([]) is not None
+        roster = _C.Roster(tuple(self.params), places, gradients.TORCH)
+        roster.note_writes([])
+        self.roster = roster
 
     def rename(self) -> None:
         names = [tied[0].name for tied in self.slots_of]
@@ -75,7 +84,9 @@ class Shards:
             yield
         finally:
             self.stand_ins = None
-            self.roster.give_way(self.params)
+            for slot in self.slots:
+                if slot.has_shard:
+                    slot.put(slot.shard)
 
     # ---- Following the user's changes
 
@@ -180,19 +191,17 @@ class Shards:
             return
         else:
             settled = [torch.from_dlpack(capsule) for capsule in self.adopt(shards, self._core)]
-        for param, local in zip(self.params, settled, strict=True):
-            dtensors.set_local(param, local)
+        for param, before, local in zip(self.params, shards, settled, strict=True):
+            if _can_move(before, local):
+                before.data = local  # so that a `state_dict()` from before follows
+            else:
+                dtensors.set_local(param, local)
 
     def adopt(self, shards: Sequence[torch.Tensor], core: _C.Unit) -> list[Any]:
         pairs = zip(shards, self.names, strict=True)
         return core.adopt(
             tuple(readable(s, "the shard of", name).to(self._device) for s, name in pairs)
         )
-
-    def version(self) -> int:
-        """Changes with most writes to the shards, though not with all."""
-        with _compat.quick_attributes():
-            return sum(map(_compat.version, self.params))
 
     # ---- Gradients
 
@@ -229,14 +238,36 @@ class Shards:
             dtype = self.dtypes[index].sharded or arrived.get(index, param.dtype)
             result = result.to(self.home, dtype, copy=True)
             if total is None:
-                param.grad = dtensors.wrap_gradient(param, result)
+                set_gradient(param, dtensors.wrap_gradient(param, result))
             else:
                 total += result
         gradients.run_hooks([self.params[index] for index in results])
 
 
+def set_gradient(param: DTensor, gradient: DTensor) -> None:
+    vars(gradient)[overrides.KEY] = overrides.watch_of(param)
+    with _compat.quick_attributes():
+        param.grad = gradient
+
+
+def _can_move(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """A view would keep its base alive."""
+    return (
+        type(before) is type(after) is torch.Tensor
+        and before is not after
+        and _compat.base_of(before) is None
+        and not (before.is_inference() or before.requires_grad)
+    )
+
+
 def _replacement(slot: Slot) -> DTensor:
+    """What does not train may stay in the slot unsharded. The shard is then left unused."""
     param = slot.table.get(slot.key)
+    if param is not None and (other := slot_of_leaf(param)) is not None:  # tied by attribute
+        slot.put(param := other.shard)
+    slot.has_shard = isinstance(param, DTensor) or param is None or param.requires_grad
+    if not slot.has_shard:
+        return slot.shard
     if param is not slot.shard and not slot.sharding.describes(param):
         found = param.placements if isinstance(param, DTensor) else type(param).__name__
         raise RuntimeError(
@@ -249,13 +280,15 @@ def _replacement(slot: Slot) -> DTensor:
 
 
 def _local_gradient(param: DTensor, grad: torch.Tensor, name: str) -> torch.Tensor:
-    if not (isinstance(grad, DTensor) and dtensors.same_sharding(grad, param)):
+    if not isinstance(grad, DTensor) or grad.device_mesh != param.device_mesh:
         raise ValueError(
             f"{name}.grad must be a DTensor sharded like its parameter, or None; "
             f"torch.zeros_like({name}) makes one"
         )
-    local = dtensors.local_of(grad)
+    if not dtensors.same_sharding(grad, param):  # as DTensor's own backward may leave it
+        set_gradient(param, grad := grad.detach().redistribute(placements=param.placements))
+    local = dtensors.settled(dtensors.local_of(grad))
     dense = readable(local, "the sharded gradient of", name)
-    if dense is not local:
-        param.grad = dtensors.wrap_gradient(param, dense)
+    if dense is not dtensors.local_of(grad):
+        set_gradient(param, dtensors.wrap_gradient(param, dense))
     return dense

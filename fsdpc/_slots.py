@@ -11,12 +11,15 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdpc import _compat
-from fsdpc._compat import grad_dtypes
+from fsdpc._compat import grad_dtypes, overrides
 from fsdpc._sharding import Sharding
 from fsdpc._tensors import dtype_name
+from fsdpc._watch import Loan, Watch, start_watching
 
 if TYPE_CHECKING:
     from fsdpc._group import Group
+
+UNIT = "_fsdpc_unit"  # on a module that `fully_shard` was applied to
 
 
 class _Holders(set["weakref.ref[Slot]"]):
@@ -28,6 +31,7 @@ class Slot:
 
     shard: DTensor  # as last seen there
     group: "weakref.ref[Group]"
+    index: int  # of its shard, in that group
 
     def __init__(
         self, name: str, module: nn.Module, key: str, sharding: Sharding, dtype: torch.dtype | None
@@ -40,8 +44,24 @@ class Slot:
         # Some modules, such as nn.LSTM, keep lists of their parameters up to date in __setattr__.
         self.is_watched = type(module).__setattr__ is not nn.Module.__setattr__
         self.tied_at_load: list[Slot] = []
+        self.has_shard = True  # as last seen; otherwise it holds something frozen and whole
         self.is_borrowed = False  # its shard lies in another unit's flat buffer
         self._grad_dtype: tuple[torch.dtype | None] | None = None  # as the user last chose it
+        self.watch, self.loan = Watch(weakref.ref(self)), Loan(weakref.ref(self))
+        start_watching()
+
+    def present(self) -> torch.Tensor:
+        """The shard, unless another tensor has been put in the table behind a lent parameter."""
+        held, module = self.table.get(self.key), self.module()
+        is_hidden = module is not None and self.key in vars(module)
+        if is_hidden and held is not None and held is not vars(module)[self.key]:
+            return held  # type: ignore[no-any-return]
+        return self.shard
+
+    def leaves(self) -> list[torch.Tensor]:
+        """The gathered parameters of its shard: one for each unit that holds that."""
+        groups = {group: slot for slot in holders_of({id(self.shard)}) if (group := slot.group())}
+        return [group.leaves[slot.index] for group, slot in groups.items() if group.has_leaves()]
 
     def put(self, param: torch.Tensor) -> None:
         if self.is_watched and (module := self.module()) is not None:
@@ -83,6 +103,7 @@ class Slot:
         self._fellows.add(weakref.ref(self, self._fellows.discard))
         if not self.is_borrowed:
             _owners[id(shard)] = self
+            vars(shard)[overrides.KEY] = self.watch
         if before is not shard and owner_of(before) is None:
             gradient = before.grad if before.is_leaf else None
             left = None if gradient is None else weakref.ref(gradient)
@@ -122,7 +143,8 @@ def grad_dtypes_kept(module: nn.Module) -> Iterator[None]:
             slot.keep_grad_dtype(shard)
             if slot.has_grad_dtype and shard.grad is not None:
                 gradients.append((shard, shard.grad))
-                shard.grad = None
+                with _compat.quick_attributes():
+                    shard.grad = None
     try:
         yield
     finally:

@@ -1,22 +1,19 @@
 """The units in a tree of modules: which is the root, what they are called, and their ties."""
 
 import collections
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import nn
 
 from fsdpc._model import Model
-from fsdpc._slots import Slot, slots_of
+from fsdpc._slots import UNIT, Slot, slots_of
 
 if TYPE_CHECKING:
     from fsdpc._unit import Unit
 
-ATTRIBUTE = "_fsdpc_unit"
-
 
 def unit_of(module: nn.Module) -> "Unit | None":
-    return vars(module).get(ATTRIBUTE)
+    return vars(module).get(UNIT)
 
 
 def units_in(module: nn.Module) -> list["Unit"]:
@@ -104,12 +101,9 @@ def _move_ties(chains: dict["Unit", list["Unit"]], at_use: bool) -> None:
     holders: dict[int, list[tuple[Unit, Slot]]] = collections.defaultdict(list)
     for unit in chains:
         for group in unit.groups if at_use else ():
-            shown = group.is_shown
-            group.show_shards()
-            group.shards.rebind()
+            with group.front.aside():
+                group.shards.rebind()
             group.shards.was_rebound = False
-            if shown:
-                group.show_again()
         if at_use:
             unit.regroup()
         for slot in unit.slots():
@@ -139,22 +133,3 @@ def _move_ties(chains: dict["Unit", list["Unit"]], at_use: bool) -> None:
         unit.reshard()
     for unit in reversed(changed):  # those that lose a parameter before those that adopt it
         unit.set_slots(members[unit])
-
-
-def layers_holding(unit: "Unit") -> Iterator[nn.Module]:
-    """The modules below a unit's own that hold, or enclose, its parameters."""
-    owners = {id(slot.module()) for slot in unit.slots()}
-    found: dict[int, nn.Module] = {}
-    answers: dict[int, bool] = {}
-
-    def holds(module: nn.Module) -> bool:
-        if id(module) not in answers:
-            answers[id(module)] = False
-            below = [child for child in module.children() if holds(child)]
-            found.update((id(child), child) for child in below)
-            answers[id(module)] = bool(below) or id(module) in owners
-        return answers[id(module)]
-
-    for module in unit.modules():
-        holds(module)
-    return iter(found.values())

@@ -18,7 +18,7 @@ from fsdpc._mesh import DataMesh
 from fsdpc._model import Model
 from fsdpc._slots import Slot
 from fsdpc._tensors import is_extended, is_wrapper
-from fsdpc._tree import layers_holding, link
+from fsdpc._tree import link
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -44,13 +44,12 @@ class Unit:
         self._visit: Visit | None = None
         self._waiting: set[int] = set()  # the modules of a list that the visit has yet to call
         self._outcome = _C.NO_GRAPH
-        self.was_evaluated = False  # its last forward recorded no graph
         self._asked_for = False  # an unshard() is under way
         # The leaves' hook. It is shut while a backward knows that it must reduce the unit.
         self._latch = _C.Latch(functools.partial(_on_gradient, weakref.ref(self)))
         self.is_suspended = False  # its modules are plain ones for now
         self.casts = True  # its policy applies to inputs and outputs
-        self._undo_interception: list[Callable[[], None]] = []
+        self._stays_shown = False
         self.set_slots(slots)
         self.ticket = self.groups[0].ranks.roots.add()
 
@@ -82,7 +81,6 @@ class Unit:
                 group.bind(own)
             groups[key] = group
         self._groups, self.groups = groups, list(groups.values())
-        self._layers: list[weakref.ref[nn.Module]] | None = None
         self.configure()
 
     def regroup(self) -> None:
@@ -101,26 +99,16 @@ class Unit:
     def is_trainable(self) -> bool:
         return any(any(group.shards.trainable) for group in self.groups)
 
-    def stays_gathered(self) -> bool:
-        """Whether it does so from a forward until its backward."""
-        setting = self.groups[0].core.reshard_after_forward
-        return setting == _C.RESHARD_NEVER or (
-            setting == _C.RESHARD_UNLESS_ROOT and self.options.root
-        )
-
     @contextlib.contextmanager
     def suspended(self, casts: bool) -> Iterator[None]:
         """Let forwards through, for a caller that gives the modules whole parameters."""
         self.finish_unshard()
-        self.stop_intercepting()
         self.is_suspended, self.casts = True, casts
         try:
             yield
         finally:
             self.is_suspended, self.casts = False, True
             self._calls.clear()
-            if self.was_evaluated:
-                self.intercept_layers()
 
     def _link_if_needed(self) -> None:
         """Take in the units and the ties that were added after the root was sharded."""
@@ -131,7 +119,7 @@ class Unit:
     # ---- Gathering and resharding
 
     def _is_shown(self) -> bool:
-        return all(group.is_shown for group in self.groups)
+        return all(group.front.is_shown for group in self.groups)
 
     def has_copy(self) -> bool:
         return any(map(_has_copy, self.groups))
@@ -187,6 +175,9 @@ class Unit:
     def finish_unshard(self) -> None:
         if self._asked_for:
             self._gather(_C.GATHER_FOR_USER)
+            if self._visit is None and not self.in_backward():
+                for group in self.groups:
+                    group.front.lend(openly=True)
 
     def reshard(self) -> None:
         self._asked_for = False
@@ -260,8 +251,6 @@ class Unit:
     def before_forward(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        if self._undo_interception:
-            self.stop_intercepting()
         return self._open_call(module, (args, kwargs), self._input_dtype)
 
     @_compat.hide_from_compiler
@@ -292,13 +281,12 @@ class Unit:
             return
         self._visit, outcome = None, self._outcome
         for group in self.groups:
+            group.open_uses += outcome != _C.RECOMPUTED
             if group.core.end_forward(outcome):
                 group.reshard(until_backward=outcome != _C.NO_GRAPH)
-            elif outcome == _C.NO_GRAPH:
-                group.show_shards()
-        self.was_evaluated = outcome == _C.NO_GRAPH
-        if self.was_evaluated:
-            self.intercept_layers()
+            elif outcome != _C.RECOMPUTED and group.front.is_shown:
+                group.front.awaits_backward |= outcome != _C.NO_GRAPH
+                group.front.lend()
 
     def forget_calls(self) -> None:
         self._calls.clear()
@@ -307,37 +295,9 @@ class Unit:
     @_compat.hide_from_compiler
     def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Treat a method of one of the unit's modules as a forward."""
-        self.stop_intercepting()
         try:
             args, kwargs = self._open_call(None, (args, kwargs), self._input_dtype)
             return self._finish_call(method(*args, **kwargs), self.options.policy.output_dtype)
-        finally:
-            self.close_call(None)
-
-    # ---- Calls of the unit's layers, from outside its forward
-
-    def intercept_layers(self) -> None:
-        """Where FSDP2 would still be gathered, let the unit's own layers be called directly."""
-        if self.stays_gathered() and not self._undo_interception:
-            if self._layers is None:
-                self._layers = [weakref.ref(layer) for layer in layers_holding(self)]
-            self._undo_interception = [
-                _compat.intercept_calls(layer, self._call_layer)
-                for reference in self._layers
-                if (layer := reference()) is not None
-            ]
-
-    def stop_intercepting(self) -> None:
-        while self._undo_interception:
-            self._undo_interception.pop()()
-
-    @_compat.hide_from_compiler
-    def _call_layer(self, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if all(group.is_shown and group.core.wanted for group in self.groups):
-            return layer(*args, **kwargs)
-        try:
-            args, kwargs = self._open_call(None, (args, kwargs), None)
-            return self._finish_call(layer(*args, **kwargs), None)
         finally:
             self.close_call(None)
 
@@ -358,17 +318,27 @@ class Unit:
 
     def _gather_for_backward(self) -> None:
         for group in self.groups:
-            if not (group.is_shown and group.core.gathered):
+            if not (group.front.is_shown and group.core.gathered):
                 self._gather(_C.GATHER_FOR_BACKWARD)
                 break
 
-    def prepare_half_backward(self) -> None:
-        """A backward for the inputs or for the weights alone is about to run, without sync.
+    @contextlib.contextmanager
+    def half_backward(self) -> Iterator[None]:
+        """Around a pipeline's backward for the inputs or for the weights alone, without sync.
 
-        It looks the leaves up in the modules beforehand, and adds to their `.grad` by hand.
+        It looks the leaves up in the modules, and adds to their `.grad` by hand.
         """
         self._gather_for_backward()
+        self._stays_shown = True
+        try:
+            yield
+        finally:
+            self._stays_shown = False
         self.model.reductions.start(self.groups)
+        self.model.note_unsynced()
+        for group in self.groups:
+            if group.front.is_shown:
+                group.front.lend()
 
     @_compat.hide_from_compiler
     def reach_output(self, visit: Visit, time: int) -> None:
@@ -412,13 +382,21 @@ class Unit:
             if core.owes_reduction() or group.reducer.owes_reduction():
                 owing.append(group)
             free = core.end_backward(create_graph, spent)
-            if not release or self._calls:
+            group.open_uses = 0 if whole else group.open_uses - 1
+            if group.open_uses > 0 and self.options.hook is not None:
+                core.expect_gradients()  # the hook waits for one more reduction
+            if not release or self._calls or self._stays_shown:
                 continue
             if free and core.gathered:
                 group.reshard()
-            elif whole and group.is_shown and not create_graph and not core.wanted:
-                group.show_shards()
+            elif whole and core.gathered:
+                front = group.front
+                front.awaits_backward = front.was_swapped = False
+                if front.is_shown:
+                    front.lend()
         if owing:
+            if not self.options.all_reduce or not self.options.sync:
+                self.model.note_unsynced()
             self.model.reductions.start(owing)
 
     def discard_backward(self, also_unsynced: bool) -> None:

@@ -114,13 +114,24 @@ fsdpc_status fsdpc_gradients_accumulate(fsdpc_gradients *self, const fsdpc_plan 
     return status;
 }
 
+static void clear_sum(fsdpc_tally *tally) {
+    fsdpc_buffer_release(tally->sum);
+    tally->sum = NULL;
+    tally->owed = false;
+}
+
 void fsdpc_gradients_drop_unsynced(fsdpc_gradients *self) {
-    for (int i = 0; i < self->count; i++) {
-        fsdpc_buffer_release(self->tallies[i].sum);
-        self->tallies[i].sum = NULL;
-        self->tallies[i].owed = false;
-    }
+    for (int i = 0; i < self->count; i++)
+        clear_sum(&self->tallies[i]);
     self->unsynced = false;
+}
+
+void fsdpc_gradients_drop_one(fsdpc_gradients *self, int index) {
+    clear_sum(&self->tallies[index]);
+    // From the next one on, since parameters are usually dropped in order.
+    self->unsynced = false;
+    for (int i = 1; !self->unsynced && i < self->count; i++)
+        self->unsynced = self->tallies[(index + i) % self->count].owed;
 }
 
 fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan,

@@ -41,6 +41,7 @@ bool fsdpc_gradients_are_expected(const fsdpc_gradients *);
 fsdpc_status fsdpc_gradients_accumulate(fsdpc_gradients *, const fsdpc_plan *, const fsdpc_device *,
                                         bool keep, fsdpc_error *);
 void fsdpc_gradients_drop_unsynced(fsdpc_gradients *);
+void fsdpc_gradients_drop_one(fsdpc_gradients *, int index);
 
 // Collective. Learns which parameters have a gradient on some rank and, if asked, in which dtypes.
 // The ranks also tell each other how long they have `waited`, which shows the slowest.

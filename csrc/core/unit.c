@@ -147,6 +147,12 @@ fsdpc_status fsdpc_unit_finish_gather(fsdpc_unit *unit, void *gathered, fsdpc_er
 
 void fsdpc_unit_keep(fsdpc_unit *unit) { unit->kept = unit->due = true; }
 
+void fsdpc_unit_outdate(fsdpc_unit *unit) {
+    unit->gathered = false;
+    if (unit->neighbours)
+        drop(&unit->neighbours->shards);
+}
+
 bool fsdpc_unit_end_forward(fsdpc_unit *unit, fsdpc_forward forward) {
     fsdpc_reshard reshard = unit->settings.reshard_after_forward;
     // The root's backward comes first, so releasing it would only gather it again at once.
@@ -157,9 +163,7 @@ bool fsdpc_unit_end_forward(fsdpc_unit *unit, fsdpc_forward forward) {
     // A unit that backward need not gather may be reached on some ranks only, and all must reduce.
     unit->due |= forward != FSDPC_NO_GRAPH && (stays || forward != FSDPC_MARKED_GRAPH);
     unit->kept |= reshard == FSDPC_RESHARD_NEVER && unit->gathered;
-    if (reshard == FSDPC_RESHARD_NEVER || unit->pins || forward == FSDPC_RECOMPUTED)
-        return false;
-    return !stays || !(unit->due || unit->awaited || unit->kept);
+    return !stays && !unit->pins && forward != FSDPC_RECOMPUTED;
 }
 
 fsdpc_status fsdpc_unit_release_until_backward(fsdpc_unit *unit, const void *gathered,
@@ -189,6 +193,13 @@ void fsdpc_unit_expect_gradients(fsdpc_unit *unit) { unit->due = true; }
 bool fsdpc_unit_holds_unsynced(const fsdpc_unit *unit) {
     return (unit->gradients && unit->gradients->unsynced) ||
            (unit->replicas && fsdpc_unit_holds_unsynced(unit->replicas));
+}
+
+void fsdpc_unit_drop_unsynced(fsdpc_unit *unit, int index) {
+    if (unit->gradients && index < unit->gradients->count)
+        fsdpc_gradients_drop_one(unit->gradients, index);
+    if (unit->replicas)
+        fsdpc_unit_drop_unsynced(unit->replicas, index);
 }
 
 bool fsdpc_unit_owes_reduction(const fsdpc_unit *unit) {

@@ -117,6 +117,10 @@ fsdpc_status fsdpc_unit_prefetch(fsdpc_unit *, fsdpc_operation purpose, void *ga
 // The user asked for the gathered copy.
 void fsdpc_unit_keep(fsdpc_unit *);
 
+// The shards were written, so the copy must be gathered again. Whoever held it still does. No gather
+// may be open.
+void fsdpc_unit_outdate(fsdpc_unit *);
+
 // What a forward has left behind. The middle two may be combined.
 typedef enum fsdpc_forward {
     FSDPC_NO_GRAPH = 0,     // no backward will come of it
@@ -141,6 +145,9 @@ void fsdpc_unit_expect_gradients(fsdpc_unit *);
 
 // Whether either stage has a sum of gradients that no reduction has taken yet.
 bool fsdpc_unit_holds_unsynced(const fsdpc_unit *);
+
+// Forgets one parameter's part in those sums. No reduction may be open.
+void fsdpc_unit_drop_unsynced(fsdpc_unit *, int index);
 
 // Whether a reduction must start before the backward ends, with gradients or without.
 bool fsdpc_unit_owes_reduction(const fsdpc_unit *);

@@ -102,7 +102,7 @@ void fsdpc_py_relock(PyThreadState *);
 // none.
 PyObject *fsdpc_py_tensor_of(const fsdpc_buffer *);
 
-// ---- device.c, group.c, latch.c, order.c, roster.c, unit.c
+// ---- device.c, group.c, latch.c, order.c, roster.c, sieve.c, unit.c
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;
@@ -143,4 +143,4 @@ bool fsdpc_py_claim(bool *busy);
 static inline PyObject *fsdpc_py_none_if(bool ok) { return ok ? Py_NewRef(Py_None) : NULL; }
 
 extern PyTypeObject fsdpc_py_device_type, fsdpc_py_group_type, fsdpc_py_latch_type,
-    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_unit_type;
+    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_sieve_type, fsdpc_py_unit_type;

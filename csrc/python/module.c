@@ -96,7 +96,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && TYPE(device) && TYPE(group) && TYPE(latch) && TYPE(order) && TYPE(roster) &&
-        TYPE(unit) && fsdpc_py_add_arrays(module) &&
+        TYPE(sieve) && TYPE(unit) && fsdpc_py_add_arrays(module) &&
         PyModule_AddFunctions(module, fsdpc_py_tensor_functions) == 0 &&
         PyModule_AddFunctions(module, fsdpc_py_cuda_functions) == 0 && CONSTANT(SETUP_LANE) &&
         CONSTANT(HEADER_LANE) && CONSTANT(GRADIENT_LANE) && CONSTANT(PATTERN_ALL_GATHER) &&

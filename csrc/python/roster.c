@@ -12,12 +12,19 @@ typedef struct place {
 } place;
 
 // What _compat lends: see `TORCH` there.
-enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, BASE, HOOKS, TORCH_ITEMS };
+enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, BASE, HOOKS, VERSION, WATCH, TORCH_ITEMS };
+
+// Version counters: of a shard and its local tensor at the last gather, and of its gathered
+// parameter when the modules got that.
+typedef struct versions {
+    long long shard, local, leaf;
+} versions;
 
 typedef struct roster {
     PyVarObject ob_base;
     PyObject *shards, *torch, *given; // tuples; the last keeps the places' objects alive
     PyObject *grad_dtypes;            // of the shards, when the roster was made
+    versions *noted;                  // for each shard
     place places[];
 } roster;
 
@@ -88,6 +95,20 @@ static PyObject *read_each(const roster *self, PyObject *name) {
     return found;
 }
 
+// An inference tensor has no counter.
+static long long version_of(const roster *self, PyObject *tensor) {
+    PyObject *number = PyObject_GetAttr(tensor, from_torch(self, VERSION));
+    long long version = number ? PyLong_AsLongLong(number) : 0;
+    if (!succeeded(number))
+        PyErr_Clear();
+    return version;
+}
+
+static py_unit *as_unit(PyObject *object) {
+    bool is_unit = Py_IS_TYPE(object, &fsdpc_py_unit_type);
+    return (py_unit *)(is_unit ? object : PyErr_Format(PyExc_TypeError, "expected a Unit"));
+}
+
 // ---- What the user may have changed. The functions that give an int give -1 with an exception.
 
 static int holds(const place *at, PyObject *value) {
@@ -120,7 +141,7 @@ static int is_trainable(PyObject *tensor) {
 }
 
 static bool set_trainable(PyObject *tensor, bool flag) {
-    return PyObject_SetAttr(tensor, names.requires_grad, flag ? Py_True : Py_False) == 0;
+    return PyObject_GenericSetAttr(tensor, names.requires_grad, flag ? Py_True : Py_False) == 0;
 }
 
 static bool keeps_grad_dtype(const roster *self, Py_ssize_t index) {
@@ -130,9 +151,9 @@ static bool keeps_grad_dtype(const roster *self, Py_ssize_t index) {
 }
 
 static PyObject *is_as_planned(roster *self, PyObject *object) {
-    if (!Py_IS_TYPE(object, &fsdpc_py_unit_type))
-        return PyErr_Format(PyExc_TypeError, "expected a Unit");
-    py_unit *core = (py_unit *)object;
+    py_unit *core = as_unit(object);
+    if (!core)
+        return NULL;
     PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? begin_quiet(self) : NULL;
     bool same = quiet != NULL;
     for (Py_ssize_t i = 0; same && i < count_of(self); i++) {
@@ -162,61 +183,142 @@ static bool are_lists(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted
     return ok;
 }
 
-// Where a leaf's requires_grad is not its flag, either its shard follows it or it gets the flag.
-static bool reconcile(roster *self, PyObject *leaves, PyObject *flags, bool shards_follow) {
-    bool ok = true;
-    fsdpc_py_warm_all(leaves);
+// Appends to a list that is made when it is first needed. None stands for it until then.
+static bool append_lazily(PyObject **list, PyObject *item) {
+    if (*list == Py_None)
+        Py_SETREF(*list, PyList_New(0));
+    return *list && (!item || PyList_Append(*list, item) == 0);
+}
+
+static PyObject *note_writes(roster *self, PyObject *leaves) {
+    PyObject *quiet = are_lists(&leaves, 1, 1) ? begin_quiet(self) : NULL;
+    PyObject *overtaken = Py_NewRef(Py_None);
+    bool ok = quiet != NULL;
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
-        PyObject *leaf = item_of(leaves, i);
-        int found = leaf ? is_trainable(leaf) : -1;
-        PyObject *flag = found < 0 ? NULL : PyList_GetItem(flags, i);
-        if ((ok = flag != NULL) && found != (flag == Py_True))
-            ok = shards_follow ? set_trainable(shard_of(self, i), found)
-                               : set_trainable(leaf, !found);
+        PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
+        versions *noted = &self->noted[i], now = {0, 0, noted->leaf};
+        if ((ok = local != NULL)) {
+            now.shard = version_of(self, shard_of(self, i));
+            now.local = version_of(self, local);
+        }
+        bool openly = now.shard != noted->shard && i < PyList_GET_SIZE(leaves);
+        if (ok && (now.shard != noted->shard || now.local != noted->local))
+            ok = append_lazily(&overtaken, openly ? PyList_GET_ITEM(leaves, i) : NULL);
+        if (ok)
+            *noted = now;
+        Py_XDECREF(local);
+    }
+    if (!end_quiet(quiet))
+        Py_CLEAR(overtaken);
+    return overtaken;
+}
+
+static Py_ssize_t index_of(const roster *self, PyObject *number) {
+    Py_ssize_t index = PyLong_AsSsize_t(number);
+    if (index >= 0 && index < count_of(self))
+        return index;
+    PyErr_SetString(PyExc_IndexError, "expected a shard's index");
+    return -1;
+}
+
+static PyObject *noted(roster *self, PyObject *number) {
+    Py_ssize_t i = index_of(self, number);
+    return i < 0 ? NULL : Py_BuildValue("(LL)", self->noted[i].shard, self->noted[i].local);
+}
+
+// Where a leaf's requires_grad is not its flag, either its shard follows it or it gets the flag.
+static bool reconcile(roster *self, Py_ssize_t i, PyObject *leaf, PyObject *flags, bool follow) {
+    int found = is_trainable(leaf);
+    PyObject *flag = found < 0 ? NULL : PyList_GetItem(flags, i);
+    if (!flag || found == (flag == Py_True))
+        return flag != NULL;
+    return follow ? set_trainable(shard_of(self, i), found) : set_trainable(leaf, !found);
+}
+
+// Swaps a shard for its leaf, or back. A place that holds something else is left alone.
+static bool exchange(roster *self, PyObject *leaves, bool to_leaves) {
+    bool ok = true;
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
+        const place *at = &self->places[i];
+        PyObject *leaf = item_of(leaves, at->index), *shard = shard_of(self, at->index);
+        int found = leaf ? holds(at, to_leaves ? shard : leaf) : -1;
+        ok = found == 0 || (found == 1 && put(at, to_leaves ? leaf : shard));
         Py_XDECREF(leaf);
     }
     return ok;
 }
 
-static PyObject *impose_flags(roster *self, PyObject *const *args, Py_ssize_t count) {
-    return fsdpc_py_none_if(are_lists(args, count, 2) && reconcile(self, args[0], args[1], false));
+static PyObject *ready(roster *self, PyObject *const *args, Py_ssize_t count) {
+    bool ok = are_lists(args, count, 2);
+    if (ok)
+        fsdpc_py_warm_all(args[0]);
+    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
+        PyObject *leaf = item_of(args[0], i);
+        if ((ok = leaf && reconcile(self, i, leaf, args[1], false)))
+            self->noted[i].leaf = version_of(self, leaf);
+        Py_XDECREF(leaf);
+    }
+    return fsdpc_py_none_if(ok);
 }
 
 static PyObject *give_way(roster *self, PyObject *leaves) {
-    bool ok = are_lists(&leaves, 1, 1);
-    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
-        PyObject *leaf = item_of(leaves, self->places[i].index);
-        ok = leaf && put(&self->places[i], leaf);
-        Py_XDECREF(leaf);
-    }
-    return fsdpc_py_none_if(ok);
+    return fsdpc_py_none_if(are_lists(&leaves, 1, 1) && exchange(self, leaves, true));
 }
 
 static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count) {
-    bool ok = are_lists(args, count, 2) && reconcile(self, args[0], args[1], true);
-    for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
-        const place *at = &self->places[i];
-        PyObject *leaf = item_of(args[0], at->index);
-        int found = leaf ? holds(at, leaf) : -1;
-        ok = found == 0 || (found == 1 && put(at, shard_of(self, at->index)));
+    PyObject *written = Py_NewRef(Py_None);
+    bool ok = are_lists(args, count, 2);
+    if (ok)
+        fsdpc_py_warm_all(args[0]);
+    for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
+        PyObject *leaf = item_of(args[0], i);
+        ok = leaf && reconcile(self, i, leaf, args[1], true);
+        if (ok && version_of(self, leaf) != self->noted[i].leaf)
+            ok = append_lazily(&written, leaf);
         Py_XDECREF(leaf);
     }
-    return fsdpc_py_none_if(ok);
+    if (!ok || !exchange(self, args[0], false))
+        Py_CLEAR(written);
+    return written;
 }
 
 // ---- Gradients
 
 static PyObject *take_gradients(roster *self, PyObject *leaves) {
     PyObject *gradients = are_lists(&leaves, 1, 1) ? PyTuple_New(PyList_GET_SIZE(leaves)) : NULL;
-    for (Py_ssize_t i = 0; gradients && i < PyTuple_GET_SIZE(gradients); i++) {
+    PyObject *quiet = gradients ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL;
+    for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(gradients); i++) {
         PyObject *leaf = item_of(leaves, i);
-        PyObject *gradient = leaf ? PyObject_GetAttr(leaf, names.grad) : NULL;
+        PyObject *gradient = leaf ? PyObject_GenericGetAttr(leaf, names.grad) : NULL;
         PyTuple_SET_ITEM(gradients, i, gradient);
-        if (!gradient || PyObject_SetAttr(leaf, names.grad, Py_None) != 0)
-            Py_CLEAR(gradients);
+        ok = gradient && PyObject_GenericSetAttr(leaf, names.grad, Py_None) == 0;
         Py_XDECREF(leaf);
     }
+    if (!end_quiet(quiet))
+        Py_CLEAR(gradients);
     return gradients;
+}
+
+static PyObject *drop_unsynced(roster *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "expected a Unit and an index");
+    py_unit *core = as_unit(args[0]);
+    Py_ssize_t index = core ? index_of(self, args[1]) : -1;
+    bool ok = index >= 0 && fsdpc_py_claim(&core->groups[0]->busy);
+    if (ok) {
+        if (!core->unit.reduction.plan && !fsdpc_unit_last_stage(&core->unit)->reduction.plan)
+            fsdpc_unit_drop_unsynced(&core->unit, (int)index);
+        core->groups[0]->busy = false;
+    }
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *outdate(roster *self, PyObject *object) {
+    py_unit *core = as_unit(object);
+    if (core && !fsdpc_unit_is_gathering(&core->unit))
+        fsdpc_unit_outdate(&core->unit);
+    return fsdpc_py_none_if(core != NULL);
 }
 
 static PyObject *gradients(roster *self, PyObject *unused) {
@@ -246,7 +348,10 @@ static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
     PyObject *local = fsdpc_py_import(result, from_torch(self, DTENSOR));
     PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
     PyObject *wrapped = spec ? wrap(self, local, local == result, spec) : NULL;
-    bool ok = wrapped && PyObject_SetAttr(shard, names.grad, wrapped) == 0;
+    PyObject *watch = wrapped ? PyObject_GetAttr(shard, from_torch(self, WATCH)) : NULL;
+    bool ok = watch && PyObject_SetAttr(wrapped, from_torch(self, WATCH), watch) == 0 &&
+              PyObject_SetAttr(shard, names.grad, wrapped) == 0;
+    Py_XDECREF(watch);
     Py_XDECREF(wrapped);
     Py_XDECREF(spec);
     Py_XDECREF(local);
@@ -296,6 +401,10 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->shards = Py_NewRef(shards);
     self->given = Py_NewRef(given);
     self->torch = Py_NewRef(torch);
+    if (!(self->noted = fsdpc_py_array((int)count_of(self), sizeof *self->noted))) {
+        Py_DECREF(self);
+        return NULL;
+    }
     bool ok = PyTuple_GET_SIZE(torch) == TORCH_ITEMS;
     for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
         place *at = &self->places[i];
@@ -328,13 +437,18 @@ static void destroy(PyObject *object) {
     Py_XDECREF(self->given);
     Py_XDECREF(self->torch);
     Py_XDECREF(self->grad_dtypes);
+    PyMem_Free(self->noted);
     Py_TYPE(object)->tp_free(object);
 }
 
 static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(is_in_place, METH_NOARGS),
     FSDPC_PY_METHOD(is_as_planned, METH_O),
-    FSDPC_PY_METHOD(impose_flags, METH_FASTCALL),
+    FSDPC_PY_METHOD(note_writes, METH_O),
+    FSDPC_PY_METHOD(noted, METH_O),
+    FSDPC_PY_METHOD(outdate, METH_O),
+    FSDPC_PY_METHOD(drop_unsynced, METH_FASTCALL),
+    FSDPC_PY_METHOD(ready, METH_FASTCALL),
     FSDPC_PY_METHOD(give_way, METH_O),
     FSDPC_PY_METHOD(come_back, METH_FASTCALL),
     FSDPC_PY_METHOD(take_gradients, METH_O),

@@ -1,9 +1,19 @@
 // What Python may ask of a _C.Unit.
 #include "python/unit.h"
 
+#include <stddef.h>
+
 static bool is_gathered(fsdpc_unit *unit) { return unit->gathered; }
 
 static bool is_gathering(fsdpc_unit *unit) { return fsdpc_unit_is_gathering(unit); }
+
+static bool is_busy(fsdpc_unit *unit) {
+    const py_unit *self = (py_unit *)((char *)unit - offsetof(py_unit, unit));
+    bool busy = false;
+    for (int g = 0; g < GROUPS; g++)
+        busy |= self->groups[g] && self->groups[g]->busy;
+    return busy;
+}
 
 static bool is_wanted(fsdpc_unit *unit) { return unit->kept || unit->awaited; }
 
@@ -106,6 +116,7 @@ PyGetSetDef fsdpc_py_unit_properties[] = {
     {.name = "waits", .get = waits},
     PROPERTY(gathered),
     PROPERTY(gathering),
+    PROPERTY(busy),
     PROPERTY(wanted),
     PROPERTY(unsynced),
     PROPERTY(reducing),

@@ -82,6 +82,10 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def module_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def has_running_stats(module: nn.Module) -> bool:
     return (
         isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.running_mean is not None
@@ -129,25 +133,6 @@ def calls_on_stack(module: nn.Module) -> int:
             count += frame.f_locals.get("self") is module
         frame = frame.f_back
     return count
-
-
-def intercept_calls(module: nn.Module, around: Callable[..., Any]) -> Callable[[], None]:
-    """Route `module(...)` through `around(call, ...)`, until the returned function is called.
-
-    Unlike a hook, this is cheap to set and to undo, and does not follow the module into a copy.
-    """
-    attributes = vars(module)
-    before = module._compiled_call_impl
-
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        return around(before or module._call_impl, *args, **kwargs)
-
-    def undo() -> None:
-        if attributes.get("_compiled_call_impl") is intercepted:
-            attributes["_compiled_call_impl"] = before
-
-    attributes["_compiled_call_impl"] = intercepted
-    return undo
 
 
 # ---- Storage

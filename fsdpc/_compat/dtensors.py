@@ -85,6 +85,28 @@ def same_sharding(a: DTensor, b: DTensor) -> bool:
     return a._spec is b._spec or (a.placements == b.placements and a.device_mesh == b.device_mesh)
 
 
+def lie_alike(a: DTensor, b: DTensor) -> bool:
+    """Whether their local tensors hold the same elements, as plain values."""
+    mine, other = a._spec, b._spec
+    return (
+        type(a._local_tensor) is torch.Tensor
+        and (mine is other or (mine.shape == other.shape and same_sharding(a, b)))
+        and not any(map(_is_partial, mine.placements))
+    )
+
+
+_is_partial = operator.methodcaller("is_partial")
+
+
+def rebind(tensor: DTensor, values: DTensor) -> None:
+    """`tensor.data = values`, which on a DTensor changes only what describes it."""
+    local = values._local_tensor
+    local = local.detach() if local.requires_grad else local
+    first = local.as_strided(local.shape, local.stride(), 0) if local.storage_offset() else local
+    tensor.data = wrap_like(values, first)
+    tensor._spec, tensor._local_tensor = values._spec, local
+
+
 def settled(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective that may still be running."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

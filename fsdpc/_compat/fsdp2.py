@@ -1,5 +1,7 @@
 """What torch and its neighbours reach for inside FSDP2, given for an fsdpc module."""
 
+import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -108,17 +110,23 @@ def state_of(module: nn.Module) -> Any:
     return vars(module).get(STATE_KEY, {}).get(_OWNER)
 
 
-def pipeline_splits_backward() -> bool:
-    """Whether a pipeline stage has called the caller, ahead of one half of a split backward.
+@functools.cache
+def follow_split_backwards() -> None:
+    """A pipeline stage makes the same calls on its module for half a backward as for a whole."""
+    stage_class: Any = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    original = stage_class.backward_maybe_with_nosync
 
-    Nothing but the stack tells: the stage makes the same calls ahead of a whole backward.
-    """
-    stage = sys._getframe(1).f_back
-    return (
-        stage is not None
-        and stage.f_code.co_name == "backward_maybe_with_nosync"
-        and stage.f_locals.get("backward_type") in ("input", "weight")
-    )
+    @functools.wraps(original)
+    def backward(stage: Any, backward_type: str, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if backward_type != "full" and isinstance(state_of(stage.submod), State):
+                stage.submod.set_requires_gradient_sync(False)
+                states = filter(None, map(state_of, stage.submod.modules()))
+                for unit in dict.fromkeys(s.unit for s in states if isinstance(s, State)):
+                    stack.enter_context(unit.half_backward())
+            return original(stage, backward_type, *args, **kwargs)
+
+    stage_class.backward_maybe_with_nosync = backward
 
 
 def _collectives(prefix: str, *args: Any) -> tuple[Any, Any]:

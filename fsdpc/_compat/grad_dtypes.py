@@ -37,7 +37,8 @@ def _outlasts_a_cast(param: torch.Tensor) -> bool:
 
 def choose(param: torch.Tensor, dtype: torch.dtype | None) -> None:
     """Assign `grad_dtype`, which torch refuses while there is a gradient of another dtype."""
-    gradient, param.grad = param.grad, None
-    param.grad_dtype = dtype
-    if gradient is not None:
-        param.grad = gradient.to(dtype or gradient.dtype)
+    with quick_attributes():
+        gradient, param.grad = param.grad, None
+        param.grad_dtype = dtype
+        if gradient is not None:
+            param.grad = gradient.to(dtype or gradient.dtype)

@@ -15,6 +15,8 @@ TORCH = (
     "_spec",
     "_base",
     "_post_accumulate_grad_hooks",
+    "_version",
+    "__torch_function__",
 )
 
 

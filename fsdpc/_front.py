@@ -1,0 +1,198 @@
+"""What the modules hold of a group: its shards, or its gathered parameters.
+
+In the unit's forward and backward, the gathered ones are *shown* in the place of the shards, and
+what is written to them goes to the shards afterwards. If they outlast that, they are *lent*:
+`parameters()` gives the shards again, but the attribute gives the whole weight, because Python
+looks in an instance's `__dict__` first. After `unshard()` they are lent *openly*, in both places.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from fsdpc import _compat, _values
+from fsdpc._compat.dtensors import local_of
+from fsdpc._compat.overrides import KEY
+from fsdpc._gathered import Gathered
+from fsdpc._leaves import Leaf, Touches, values_of
+from fsdpc._slots import Slot
+
+if TYPE_CHECKING:
+    from fsdpc._group import Group
+
+
+class Front:
+    def __init__(self, group: "Group") -> None:
+        self._group: Group = weakref.proxy(group)
+        self._shards = group.shards
+        self.leaves: list[Any] = []
+        self.is_shown = self.is_lent = self.is_open = False
+        self.touches: Touches = []
+        self.exposed: set[int] = set()  # whose local tensors were handed out beside a copy
+        self.awaits_backward = False
+        self.was_swapped = False  # the copy has had other values since that backward's forward
+        self._has_loans = False
+        self._refilled: dict[int, tuple[int, int, int]] = {}
+
+    # ---- Changing places. A flag is set before the change, and cleared after it is undone.
+
+    def show(self, leaves: list[Any]) -> None:
+        shards, self.leaves = self._shards, leaves
+        if self._has_loans:
+            for leaf in leaves:
+                leaf.__dict__.pop(KEY, None)
+            self._has_loans = False
+            self._refilled.clear()
+        shards.roster.ready(leaves, shards.trainable)
+        self.is_shown = True
+        shards.roster.give_way(leaves)
+
+    def lend(self, openly: bool = False) -> None:
+        self.recall()
+        shards, leaves = self._shards, self.leaves
+        self.is_lent = self._has_loans = True
+        for slot in shards.slots:
+            leaf = leaves[slot.index]
+            if type(leaf) is Leaf:
+                leaf.__dict__.setdefault(KEY, slot.loan)
+            if not openly and slot.table.get(slot.key) is slot.shard and (module := slot.module()) is not None:
+                module.__dict__[slot.key] = leaf
+        if openly:
+            self.is_open = True
+            shards.roster.give_way(leaves)
+
+    def recall(self) -> None:
+        """Give the modules their shards back, with what was frozen or written in the meantime."""
+        shards = self._shards
+        if self.is_lent:
+            for slot in shards.slots:
+                if (module := slot.module()) is not None:
+                    module.__dict__.pop(slot.key, None)
+        elif not self.is_shown:
+            return
+        written = shards.roster.come_back(self.leaves, shards.trainable)
+        self.is_shown = self.is_lent = self.is_open = False
+        if written or self.touches:
+            self._keep_writes(written or [])
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """The modules have their shards for a while."""
+        shown, lent, openly, shards = self.is_shown, self.is_lent, self.is_open, self._shards
+        self.recall()
+        try:
+            yield
+        finally:
+            group = self._group
+            if (shown or lent) and group.core.gathered and group.has_leaves():
+                with _compat.quick_attributes():
+                    shards.roster.ready(self.leaves, shards.trainable)
+                self.show(self.leaves) if shown else self.lend(openly)
+
+    def forget_copy(self) -> None:
+        self.awaits_backward = self.was_swapped = False
+        self.exposed.clear()
+
+    # ---- Writes to the gathered parameters
+
+    def _keep_writes(self, written: list[Any]) -> None:
+        """Collective, if there were any."""
+        touches, self.touches[:] = list(self.touches), []
+        with _compat.quick_attributes(), torch.inference_mode(False):
+            written += [leaf for leaf, alias in touches if alias is None or _compat.version(alias)]
+            ids = set(map(id, written))
+            if mine := [i for i, leaf in enumerate(self.leaves) if id(leaf) in ids]:
+                what = f"{self._shards.names[mine[0]]} was written in forward, so keeping that"
+                for index in self._group.union(mine, what):
+                    self._keep_write(index)
+            self._shards.roster.ready(self.leaves, [leaf.requires_grad for leaf in self.leaves])
+
+    def _keep_write(self, index: int) -> None:
+        group, shards, leaf = self._group, self._shards, self.leaves[index]
+        name, slots = shards.names[index], shards.slots_of[index]
+        if not isinstance(group.memory, Gathered):
+            raise NotImplementedError(
+                f"{name} was written in forward, but only its class knows how it is sharded; "
+                "write to the parameter outside its unit's forward"
+            )
+        values = local_of(leaf) if isinstance(leaf, DTensor) else values_of(leaf)
+        view = group.memory.views[index]
+        if values.shape != view.shape:
+            if leaf.requires_grad:
+                raise RuntimeError(
+                    f"forward has changed the shape of {name}, which is sharded and trains; give "
+                    "it its final shape before fully_shard"
+                )
+            replacement = nn.Parameter(values.clone(), requires_grad=False)
+            for slot in slots:
+                slot.put(replacement)
+        elif self._is_current(index):
+            _values.merge(values.to(view.device, view.dtype), slots[0], group)
+        else:
+            raise RuntimeError(
+                f"both {name} and its gathered copy were written; write to one of them at a time"
+            )
+
+    # ---- Writes to the shards. The callers have switched `__torch_function__` off.
+
+    def _stamp(self, index: int) -> tuple[int, int, int]:
+        local = local_of(shard := self._shards.params[index])
+        return _compat.version(shard), 0 if local.is_inference() else _compat.version(local), id(local)
+
+    def _is_current(self, index: int) -> bool:
+        shards, stamp = self._shards, self._stamp(index)
+        return self._refilled.get(index) == stamp or (
+            not shards.is_outdated and shards.roster.noted(index) == stamp[:2]
+        )
+
+    def _is_filled(self, slot: Slot) -> bool:
+        """Whether there is a plain copy of the slot's shard that could be brought up to date."""
+        group, shard = self._group, slot.shard
+        return (
+            group.core.gathered
+            and group.has_leaves()
+            and type(leaf := group.leaves[slot.index]) is Leaf
+            and leaf.shape == shard.shape
+            and local_of(shard).device == self._shards.home
+        )
+
+    def _refill(self, slot: Slot) -> None:
+        self._group.meet(f"{slot.name} was written, so using its whole value")
+        with torch.inference_mode(False):
+            values_of(self._group.leaves[slot.index]).copy_(_values.joined(slot.shard))
+        self._refilled[slot.index] = self._stamp(slot.index)
+
+    def serves(self, slot: Slot, leaf: torch.Tensor) -> bool:
+        """Whether a lent parameter can stand for its shard. Collective, if that was written."""
+        if not (
+            self._is_filled(slot)
+            and self._group.leaves[slot.index] is leaf
+            and slot.present() is slot.shard
+            and leaf.requires_grad == slot.shard.requires_grad
+        ):
+            return False
+        if not self._is_current(slot.index) or (slot.index in self.exposed and self._differs(slot.index)):
+            self._refill(slot)
+        return True
+
+    def follow_write(self, slot: Slot) -> None:
+        """Collective, if a forward or a backward may read the copy before it is looked at again."""
+        if (self.was_swapped or (self.is_shown and not _compat.in_backward())) and self._is_filled(slot):
+            self._refill(slot)
+
+    def _differs(self, index: int) -> bool:
+        memory, shards = self._group.memory, self._shards
+        if not isinstance(memory, Gathered) or self._group.ranks.peers.is_fake:
+            return False
+        rows = shards.shardings[index].rows_of(memory.views[index])
+        return not torch.equal(_values.bits(rows), _values.bits(shards.locals()[index].to(rows)))
+
+    def has_missed_writes(self) -> bool:
+        """Those through a local tensor's `.data` or memory, which only the values show."""
+        exposed, self.exposed = self.exposed, set()
+        return any(map(self._differs, exposed))

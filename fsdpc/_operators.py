@@ -1,0 +1,80 @@
+"""What a torch function does to its operands, as far as shards are concerned."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fsdpc._compat import overrides
+
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+}
+# These treat each element by itself, or touch none, though torch has not tagged them so.
+_ELEMENTWISE = {
+    *_IN_PLACE_OPERATORS,
+    *"copy_ fill_ zero_ masked_fill_ constant_ clip_ multiply_ divide_ subtract_".split(),
+    *"true_divide_ floor_divide_ negative_ absolute_ square_".split(),
+}
+_OVERWRITING_DRAWS = {
+    *"normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_".split(),
+    *"kaiming_uniform_ kaiming_normal_ xavier_uniform_ xavier_normal_ trunc_normal_".split(),
+    *"rand_like randn_like randint_like".split(),
+}
+_NO_WRITES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
+
+
+class Kind(NamedTuple):
+    writes: bool  # to its first operand
+    is_elementwise: bool
+    is_foreign: bool  # an operator of some library's, of which nothing more is known
+    is_random: bool
+    ignores_values: bool  # its first operand gives only a shape
+    wants_whole: bool  # DTensor takes plain operands for it, and gives wrong gradients
+    is_blank: bool  # its result has nothing to do with a parameter, as an optimizer's state
+
+
+@functools.cache
+def kind_of(function: Callable[..., Any]) -> Kind:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    writes = name.endswith("_") and not name.endswith("__") and name not in _NO_WRITES
+    writes = writes or name in _IN_PLACE_OPERATORS or name == "__setitem__"
+    tags = overrides.aten_tags(name)
+    in_torch = tags is not None or not hasattr(function, "op") and not hasattr(function, "tags")
+    tags = (tags or set()) | (overrides.aten_tags(name.removesuffix("_")) or set())
+    is_random = name in _OVERWRITING_DRAWS or torch.Tag.nondeterministic_seeded in tags
+    is_elementwise = name in _ELEMENTWISE or torch.Tag.pointwise in tags
+    return Kind(
+        writes,
+        not is_random and (is_elementwise or name.startswith(("_foreach_", "_fused_"))),
+        not in_torch,
+        is_random,
+        name in _OVERWRITING_DRAWS,
+        name in ("embedding", "embedding_bag"),
+        name in ("zeros_like", "ones_like", "full_like"),
+    )
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+def with_tensors(
+    change: Callable[[torch.Tensor], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, with what `change` gives in the place of each tensor."""
+
+    def changed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(changed, value))
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    return changed(args), {key: changed(value) for key, value in kwargs.items()}

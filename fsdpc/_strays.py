@@ -1,0 +1,141 @@
+"""Parameters that join a model after `fully_shard`. They stay whole, and train as under DDP."""
+
+import functools
+import hashlib
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import unserializable_hook
+
+from fsdpc import _compat, _values
+from fsdpc._compat import dtensors, overrides
+from fsdpc._slots import UNIT, slots_of
+
+if TYPE_CHECKING:
+    from fsdpc._group import Group
+    from fsdpc._unit import Unit
+
+IGNORED = "_fsdpc_ignored"  # on a module: the names of its `ignored_params`
+_CENSUS = "_fsdpc_census"
+
+
+class _Census:
+    """A model's strays, and a quick way to tell that nothing has joined it since.
+
+    The root module holds this, since what a unit holds lives as long as any of its graphs.
+    """
+
+    def __init__(self, root: nn.Module, unit: "Unit") -> None:
+        self._tables: list[dict[str, Any]] = []
+        self._open: list[dict[str, Any]] = []  # in which a replacement would go unnoticed
+        self.strays = list(self._visit(root, "", unit, set()))
+        self._signature = self._sign()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        return None
+
+    def _sign(self) -> list[int]:
+        held = itertools.chain.from_iterable(map(dict.values, self._open))
+        return [sum(map(len, self._tables)), *map(id, held)]
+
+    def holds(self) -> bool:
+        return self._sign() == self._signature
+
+    def _visit(
+        self, module: nn.Module, path: str, unit: "Unit", seen: set[int]
+    ) -> Iterator[tuple[str, nn.Parameter, "Unit"]]:
+        own = vars(module).get(UNIT)
+        is_torchs = own is None and isinstance(module, torch.distributed.fsdp.FSDPModule)
+        if id(module) in seen or is_torchs or _compat.is_replicated(module):
+            return
+        seen.add(id(module))
+        params, children = _compat.parameter_table(module), _compat.module_table(module)
+        known = {slot.key for slot in slots_of(module)}
+        if isinstance(params, dict) and isinstance(children, dict):  # unlike TorchScript's
+            self._tables += params, children
+            self._open += [children] * bool(children) + [params] * bool(params.keys() - known)
+        known.update(vars(module).get(IGNORED, ()))
+        for key, param in params.items():
+            if key not in known and param is not None and id(param) not in seen:
+                seen.add(id(param))
+                if not overrides.watch_of(param):
+                    yield path + key, param, own or unit
+        for name, child in module.named_children():
+            yield from self._visit(child, f"{path}{name}.", own or unit, seen)
+
+
+def average_strays(root: "Unit") -> bool:
+    """Collective, if any trains. Returns whether some wait for a backward with sync."""
+    waiting = False
+    for module in root.modules():
+        census = vars(module).get(_CENSUS)
+        if census is None or not census.holds():
+            census = vars(module)[_CENSUS] = _Census(module, root)
+        for name, param, unit in census.strays:
+            group = unit.groups[0]
+            if param.requires_grad and not nn.parameter.is_lazy(param) and _is_copied(param, group):
+                if unit.options.sync:
+                    _average(name, param, group)
+                waiting |= not unit.options.sync
+    return waiting
+
+
+def _is_copied(param: torch.Tensor, group: "Group") -> bool:
+    """Whether the data-parallel ranks all hold the same part of it."""
+    if not isinstance(param, DTensor):
+        return True
+    ours, mesh = set(group.data.mesh.mesh.flatten().tolist()), param.device_mesh
+    return all(
+        placement.is_replicate()
+        or len(ours.intersection(dist.get_process_group_ranks(mesh.get_group(dim)))) == 1
+        for dim, placement in enumerate(param.placements)
+    )
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return dtensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def _average(name: str, param: nn.Parameter, group: "Group") -> None:
+    """The mean of `.grad` leaves what earlier backwards have put there as it is."""
+    what = f"{name} was added after fully_shard, so averaging its gradient"
+    used = group.union([0] * (param.grad is not None), what)
+    if not any(getattr(hook, "func", None) is _scale for hook in (_compat.hooks_of(param) or {}).values()):
+        _check_equal(name, param, group)
+        param.register_hook(unserializable_hook(functools.partial(_scale, weakref.ref(group))))
+        if param.grad is not None:
+            param.grad *= group.scale
+    if used:
+        if param.grad is None:
+            param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
+        elif param.grad.is_sparse:
+            param.grad = param.grad.to_dense()
+        local = _local(param.grad)
+        local.copy_(_values.averaged(local.to(group.data.device), group.data.groups, 1.0))
+
+
+def _scale(reference: "weakref.ref[Group]", gradient: torch.Tensor | None) -> torch.Tensor | None:
+    group = reference()
+    return None if gradient is None or group is None or group.scale == 1 else gradient * group.scale
+
+
+def _check_equal(name: str, param: nn.Parameter, group: "Group") -> None:
+    values = _values.bits(_local(param).detach().cpu()).numpy()
+    digest = hashlib.sha256(values).hexdigest() + repr(param.shape)
+    answers = [digest]
+    for ranks in group.all_ranks():
+        answers = ranks.peers.exchange_text(" ".join(sorted(set(answers))))
+    if set(answers) != {digest}:
+        raise RuntimeError(
+            f"{name} was added after fully_shard, and has different values on different ranks. "
+            "Create it with one seed on every rank, and best call fully_shard on its module; to "
+            "keep it each rank's own, add it first and name it in ignored_params"
+        )

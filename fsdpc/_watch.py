@@ -1,0 +1,622 @@
+"""How fsdpc sees what is done to a shard, and gives it the meaning that it has on a whole weight.
+
+A shard is exactly a DTensor. It has a `Watch` as an attribute of its own, under the name
+`__torch_function__`, so torch hands every call on it to this file, and calls on other tensors never
+come here. The watch passes on to a shard's gradient, its views and what is computed from it. A
+gathered parameter has one while it is lent, outside its unit's forward, and stands for its shard.
+
+DTensor does the work where it is right. Otherwise the call runs on whole values.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, increment_version
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import unserializable_hook
+
+from fsdpc import _C, _compat, _values
+from fsdpc._compat import dtensors, overrides
+from fsdpc._compat.dtensors import local_of
+from fsdpc._compat.overrides import KEY, watch_of
+from fsdpc._operators import Kind, kind_of, tensors_in, with_tensors
+
+if TYPE_CHECKING:
+    from fsdpc._slots import Slot
+
+Function = Callable[..., Any]
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Path = tuple[Callable[[Tensor], Tensor], ...]
+
+
+def _functions(names: list[str], access: str = "__get__") -> frozenset[Any]:
+    """What torch passes to a `__torch_function__` for these methods and properties."""
+    members = [getattr(Tensor, name) for name in names if hasattr(Tensor, name)]
+    return frozenset(m if callable(m) else getattr(m, access) for m in members)
+
+
+_DESCRIBING = _functions(
+    overrides.DESCRIPTIONS
+    + """
+    shape dtype device layout ndim names itemsize nbytes grad_fn output_nr retains_grad is_leaf
+    is_cpu is_cuda is_meta is_xpu is_mps is_sparse is_sparse_csr is_mkldnn is_quantized is_nested
+    size dim ndimension numel nelement stride storage_offset element_size get_device has_names
+    is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_set_to is_shared
+    __len__ __hash__ __dir__
+    """.split()
+) | {torch.is_complex, torch.is_floating_point, torch.numel}
+_GRADIENT_STATE = ["grad", "requires_grad", "grad_dtype"]
+
+
+class Watch(_C.Sieve):
+    """Of a sharded tensor. That of a view knows its `root`, and the `path` of calls from there."""
+
+    __slots__ = ("path", "root", "slot")
+    harmless = (
+        _DESCRIBING
+        | _functions([*_GRADIENT_STATE, "data_ptr", "untyped_storage", "retain_grad"])
+        | _functions(["requires_grad", "grad_dtype"], "__set__")
+    )
+    bypass = overrides.bypass
+
+    def __init__(
+        self, slot: "weakref.ref[Slot]", root: Tensor | None = None, path: Path = ()
+    ) -> None:
+        self.slot, self.root, self.path = slot, root, path
+
+    def __reduce__(self) -> Any:
+        """For those who copy a tensor's attributes one by one."""
+        return getattr, (DTensor, KEY)
+
+    @_compat.hide_from_compiler
+    def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _ENGINE:
+            return _ENGINE[func](func, *args, **kwargs)
+        with _compat.quick_attributes():
+            if self.slot() is None and func not in _COPYING:
+                return func(*args, **kwargs)
+            if (route := _ROUTES.get(func)) is not None:
+                return route(func, *args, **kwargs)
+            kind = kind_of(func)
+            if kind.writes or kwargs.get("out") is not None:
+                return _write(func, kind, args, kwargs)
+            if len(types) > 1 and not all(map(_is_ours, types)):
+                _catch_up_loans(tensors_in(args, kwargs))
+                return NotImplemented  # the other class's turn
+            return _read(func, kind, args, kwargs)
+
+
+class Loan(Watch):
+    """Of a gathered parameter outside its unit's forward, or of a view of one."""
+
+    __slots__ = ()
+    harmless = _DESCRIBING
+
+    @_compat.hide_from_compiler
+    def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if _compat.in_backward() or torch.compiler.is_compiling():
+            return self.bypass(func, types, args, kwargs or {})
+        if func in _OF_THE_SHARD and self.root is None and (slot := self.slot()) is not None:
+            return func(slot.shard, *args[1:], **(kwargs or {}))
+        return super().handle(func, types, args, kwargs)
+
+
+class LentView(Tensor):
+    """Torch asks no exact `Tensor` for its `__torch_function__`."""
+
+    __torch_function__ = overrides.bypass
+
+
+def _is_ours(kind: type) -> bool:
+    return kind is DTensor or getattr(kind, KEY) is overrides.bypass
+
+
+def _slot_of(tensor: object) -> "Slot | None":
+    watch = watch_of(tensor)
+    return None if watch is None else watch.slot()
+
+
+def _origin(tensor: Tensor) -> tuple[Tensor, Path]:
+    """The sharded tensor of which this is a view, or for which it stands, and the way from it."""
+    if (watch := watch_of(tensor)) is None or (slot := watch.slot()) is None:
+        return tensor, ()
+    if type(watch) is Loan:
+        return slot.present(), watch.path
+    return tensor if watch.root is None else watch.root, watch.path
+
+
+# ---- Reading
+
+
+def _read(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+    operands = tensors_in(args, kwargs)
+    sharded = [each for each in operands if isinstance(each, DTensor)]
+    if not _catch_up_loans(operands) or (sharded and _misleads_dtensor(kind, operands)):
+        return _on_whole_values(func, kind, args, kwargs)
+    try:
+        result = func(*args, **kwargs)
+    except (RuntimeError, AssertionError) as error:
+        if not sharded or not _whole_values_may_help(error, operands):
+            raise
+    else:
+        if not kind.is_blank and result is not None:
+            _pass_on(func, args, kwargs, operands, result)
+        return result
+    return _on_whole_values(func, kind, args, kwargs)
+
+
+def _catch_up_loans(operands: list[Tensor]) -> bool:
+    """Whether all that are lent now have their shards' values."""
+    for tensor in operands:
+        if type(watch := watch_of(tensor)) is Loan and (slot := watch.slot()) is not None:
+            group = slot.group()
+            if group is None or not group.front.serves(slot, tensor if watch.root is None else watch.root):
+                return False
+    return True
+
+
+def _misleads_dtensor(kind: Kind, operands: list[Tensor]) -> bool:
+    if kind.is_random:  # on a GPU it gives each rank its own part of the stream
+        return any(isinstance(each, DTensor) and each.device.type == "cpu" for each in operands)
+    plain = [each for each in operands if not isinstance(each, DTensor)]
+    if kind.wants_whole:
+        return bool(plain)
+    # It takes a single number for replicated, though that is this rank's loss.
+    return torch.is_grad_enabled() and any(p.requires_grad and p.numel() == 1 for p in plain)
+
+
+def _whole_values_may_help(error: Exception, operands: list[Tensor]) -> bool:
+    """Whether DTensor has refused the call, as it does on every rank."""
+    meshes = {each.device_mesh for each in operands if isinstance(each, DTensor)}
+    words = ("mixed torch.Tensor and DTensor", "harding propagation", "sharding strategy")
+    is_mixed = any(not isinstance(each, DTensor) and each.numel() != 1 for each in operands)
+    return (
+        len(meshes) == 1
+        and not isinstance(error, torch.OutOfMemoryError)
+        and (is_mixed or any(word in str(error) for word in words))
+    )
+
+
+def _pass_on(func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], result: Any) -> None:
+    source = next((each for each in operands if _slot_of(each)), None)
+    if source is None:
+        return
+    watch, is_many = watch_of(source), isinstance(result, list | tuple)
+    base = _compat.base_of(source)
+    base, root = source if base is None else base, source if watch.root is None else watch.root
+    for i, tensor in enumerate(result if is_many else [result]):
+        if not isinstance(tensor, Tensor) or KEY in vars(tensor):
+            continue
+        if _compat.base_of(tensor) is base and args and source is args[0]:
+            step = functools.partial(_step, func, args[1:], kwargs, i if is_many else None)
+            _follow(tensor, type(watch)(watch.slot, root, (*watch.path, step)))
+        elif type(tensor) is DTensor:
+            vars(tensor)[KEY] = watch.slot().watch
+
+
+def _step(func: Function, args: Args, kwargs: Kwargs, index: int | None, tensor: Tensor) -> Any:
+    result = func(tensor, *args, **kwargs)
+    return result if index is None else result[index]
+
+
+def _follow(tensor: Tensor, watch: Watch) -> Tensor:
+    if type(tensor) is Tensor:
+        tensor.__class__ = LentView
+    vars(tensor)[KEY] = watch
+    return tensor
+
+
+def _alias(func: Function, tensor: Tensor) -> Tensor:
+    """`.data` and `detach()`. With one local tensor between them, a write to either is seen."""
+    watch = watch_of(tensor)
+    if type(watch) is Loan:
+        root = tensor if watch.root is None else watch.root
+        return _follow(func(tensor), Loan(watch.slot, root, (*watch.path, Tensor.detach)))
+    assert isinstance(tensor, DTensor)
+    local = local_of(tensor)
+    alias = dtensors.wrap_like(tensor, local) if func == _GET_DATA else func(tensor)
+    if not local.requires_grad:
+        dtensors.set_local(alias, local)
+    if watch.root is not None:
+        watch = Watch(watch.slot, watch.root, (*watch.path, Tensor.detach))
+    return _follow(alias, watch)
+
+
+# ---- Writing
+
+
+def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+    given = kwargs.get("out")
+    if given is None:
+        given = args[0] if args else next(iter(kwargs.values()))
+    targets = list(given) if isinstance(given, list | tuple) else [given]
+    if not any(isinstance(each, DTensor) or watch_of(each) for each in targets):
+        return _read(func, kind, args, kwargs)
+    if kind.is_elementwise and args and given is args[0] and _write_locally(func, args, kwargs):
+        return given if isinstance(given, Tensor) else None
+
+    in_graph = torch.is_grad_enabled() and any(each.grad_fn is not None for each in targets)
+    is_plain = any(not isinstance(each, DTensor) for each in targets if watch_of(each))
+    draws_here = kind.is_random and not is_plain and targets[0].device.type != "cpu"
+    if not (in_graph or kind.is_foreign or (draws_here and _is_in_place(targets[0]))):
+        if not (kind.is_elementwise and all(map(_is_in_place, targets)) and _all_sharded(args, kwargs)):
+            with torch.no_grad():
+                return _on_whole_values(func, kind, args, kwargs)
+    result = func(*args, **kwargs)
+    for target in targets:
+        if isinstance(root := _origin(target)[0], DTensor) and isinstance(target, DTensor):
+            _note_write(root, target, kind.is_random)
+    return result
+
+
+def _all_sharded(args: Args, kwargs: Kwargs) -> bool:
+    return all(
+        isinstance(each, DTensor) or (each.numel() == 1 and not watch_of(each))
+        for each in tensors_in(args, kwargs)
+    )
+
+
+def _is_in_place(tensor: Tensor) -> bool:
+    """Whether it lies in its root's memory. DTensor makes a copy for a view across shards."""
+    root = _origin(tensor)[0]
+    return root is tensor or (
+        isinstance(tensor, DTensor) and _compat.shares_storage(root, local_of(tensor))
+    )
+
+
+def _write_locally(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    """An elementwise write needs only each operand's rows, which is quicker than DTensor too."""
+    is_many = not isinstance(args[0], Tensor)
+    targets = [*map(_unlent, args[0])] if is_many else [_unlent(args[0])]
+    records = torch.is_grad_enabled()
+    if not all(type(each) is DTensor and _is_in_place(each) for each in targets):
+        return False
+
+    def rows(operand: Any, target: Any) -> Any:
+        if not isinstance(operand, Tensor):
+            return operand
+        operand = _unlent(operand)
+        if records and operand.requires_grad:
+            raise LookupError
+        if type(operand) is DTensor:
+            if not dtensors.lie_alike(operand, target):
+                raise LookupError
+            return local_of(operand)
+        if watch_of(operand):
+            raise LookupError
+        if operand.numel() == 1:
+            return operand.reshape(())
+        return _values.cut(operand.expand(target.shape), target)
+
+    def column(operand: Any) -> Any:
+        if not is_many:
+            return rows(operand, targets[0])
+        if isinstance(operand, list | tuple) and len(operand) == len(targets):
+            return [*map(rows, operand, targets)]
+        if isinstance(operand, DTensor):
+            raise LookupError
+        return operand
+
+    try:
+        local_args, local_kwargs = [*map(column, args)], {k: column(v) for k, v in kwargs.items()}
+    except LookupError:
+        return False
+    func(*local_args, **local_kwargs)
+    for target in targets:
+        _note_write(_origin(target)[0], target, False)
+    return True
+
+
+def _unlent(tensor: Tensor) -> Tensor:
+    """The shard in the place of a lent parameter, or of its `.data`."""
+    if type(tensor) is DTensor or type(watch_of(tensor)) is not Loan:
+        return tensor
+    root, path = _origin(tensor)
+    if not isinstance(root, DTensor) or any(step is not Tensor.detach for step in path):
+        return tensor
+    return _alias(_GET_DATA, root) if path else root
+
+
+def _note_write(root: Any, target: Tensor, is_random: bool) -> None:
+    """DTensor moves no local tensor's version, and in some operators not even its own."""
+    increment_version((target, local := local_of(root)))
+    slot = _slot_of(root)
+    if slot is not None and local is local_of(slot.shard) and (group := slot.group()) is not None:
+        if is_random:
+            group.doubt()
+        group.front.follow_write(slot)
+
+
+def _assign(func: Function, tensor: Tensor, values: Tensor) -> None:
+    """`tensor.data = values`. As in torch, who holds the old `.data` keeps the old values."""
+    if not isinstance(values, Tensor):
+        return func(tensor, values)  # type: ignore[no-any-return]
+    slot, is_lent = _slot_of(tensor), type(watch_of(tensor)) is Loan
+    assert slot is not None
+    if watch_of(tensor).root is not None:  # a view becomes a tensor of its own
+        del vars(tensor)[KEY]
+        if not isinstance(tensor, DTensor):
+            return func(tensor, values)  # type: ignore[no-any-return]
+        vars(tensor)[KEY] = slot.watch
+    like: Any = slot.shard if is_lent else tensor
+    if type(watch_of(values)) is Loan:  # which may have to outlast a write to its shard
+        with torch.no_grad():
+            values = _on_whole_values(Tensor.clone, kind_of(Tensor.clone), (values,), {})
+    if is_lent and values.dtype is tensor.dtype:
+        values = values.to(like.dtype)
+    if not (isinstance(values, DTensor) and dtensors.same_sharding(values, like)):
+        whole = _values.joined(values) if isinstance(values, DTensor) else values
+        values = _values.sharded_like(whole, like)
+    dtensors.rebind(like, values)
+    if like is slot.shard and (group := slot.group()) is not None:
+        group.shards.is_outdated = True
+        group.front.follow_write(slot)
+    return None
+
+
+# ---- Whole values
+
+
+def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+    """Collective. Runs the call as the unsharded model would, and keeps what it writes."""
+    operands = tensors_in(args, kwargs)
+    others = {each.dtype for each in operands if type(each) is not DTensor}
+    wholes: dict[int, tuple[Any, Tensor, int]] = {}  # by the root's local tensor
+    stand_ins: list[tuple[Tensor, Tensor]] = []
+
+    def whole(tensor: Tensor) -> Tensor:
+        root, path = _origin(tensor)
+        values = root
+        if isinstance(root, DTensor):
+            if (key := id(local_of(root))) not in wholes:
+                is_blank = kind.ignores_values and tensor is operands[0]
+                is_blank = is_blank and all(step is Tensor.detach for step in path)
+                values = _blank(root) if is_blank else _whole_root(root)
+                wholes[key] = root, values, _compat.version(values)
+            values = wholes[key][1]
+        elif root is tensor:
+            return tensor
+        for step in path:
+            values = step(values)
+        if not (tensor if path else root).requires_grad:
+            values = values.detach()
+        if not kind.writes:
+            values = values.to(_dtype_to_compute_in(tensor, others))
+        stand_ins.append((tensor, values))
+        return values
+
+    records = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(records):  # for the version counters
+        whole_args, whole_kwargs = with_tensors(whole, args, kwargs)
+    result = func(*whole_args, **whole_kwargs)
+    with torch.no_grad():
+        for root, values, version in wholes.values():
+            if _compat.version(values) != version:
+                local_of(root).copy_(_values.cut(values, root))
+                _note_write(root, root, kind.is_random)
+        for tensor, values in stand_ins:
+            if result is values and (kind.writes or "out" in kwargs):
+                if isinstance(tensor, DTensor) and not _is_in_place(tensor):
+                    local_of(tensor).copy_(_values.cut(values, tensor))
+                return tensor
+    if kind.ignores_values and isinstance(like := operands[0], DTensor):
+        return _follow(_values.sharded_like(result, like), watch_of(like))
+    return result
+
+
+def _blank(root: DTensor) -> Tensor:
+    return torch.empty(root.shape, dtype=root.dtype, device=local_of(root).device)
+
+
+def _whole_root(root: DTensor) -> Tensor:
+    if (slot := _slot_of(root)) is None or (group := slot.group()) is None:
+        return dtensors.settled(root.full_tensor())
+    if not local_of(root).is_meta:
+        group.meet(f"{slot.name} is sharded, so using its whole value")
+    if root is slot.shard and root.requires_grad and not torch.is_grad_enabled():
+        _expect_whole_gradient(slot)
+    return _values.whole_with_gradient(root, slot)
+
+
+def _dtype_to_compute_in(tensor: Tensor, others: set[torch.dtype]) -> torch.dtype:
+    """The policy's, if the other operands have that and none has the tensor's own."""
+    slot = _slot_of(tensor)
+    if slot is None or tensor.dtype in others or (group := slot.group()) is None:
+        return tensor.dtype
+    compute = group.compute_dtype(slot)
+    return compute if compute in others and tensor.dtype is slot.shard.dtype else tensor.dtype
+
+
+def _expect_whole_gradient(slot: "Slot") -> None:
+    """This may be the forward of a custom `Function`, whose backward gives this rank's."""
+    if not any(map(is_own_hook, (_compat.hooks_of(slot.shard) or {}).values())):
+        hook = functools.partial(_reduce_if_whole, weakref.ref(slot))
+        slot.shard.register_hook(unserializable_hook(hook))
+
+
+def is_own_hook(hook: object) -> bool:
+    return getattr(hook, "func", None) is _reduce_if_whole
+
+
+def _reduce_if_whole(reference: "weakref.ref[Slot]", gradient: Tensor | None) -> Tensor | None:
+    slot = reference()
+    if gradient is None or isinstance(gradient, DTensor) or slot is None:
+        return None
+    with _compat.quick_attributes():
+        return None if (group := slot.group()) is None else _values.reduced(gradient, slot, group)
+
+
+@_compat.hide_from_compiler
+def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
+    slot = _slot_of(tensor)
+    with _compat.quick_attributes():
+        records = tensor.requires_grad and torch.is_grad_enabled()
+        if slot is None or not records or options.get("grad_placements") is not None:
+            return method(tensor, **options)  # type: ignore[no-any-return]
+        return _values.whole_with_gradient(tensor, slot)
+
+
+@_compat.hide_from_compiler
+def _to_local(method: Function, tensor: DTensor, **options: Any) -> Tensor:
+    slot = _slot_of(tensor)
+    with _compat.quick_attributes():
+        if slot is None:
+            return method(tensor, **options)  # type: ignore[no-any-return]
+        if local_of(tensor) is local_of(slot.shard) and (group := slot.group()) is not None:
+            group.expose(slot)
+        if not torch.is_grad_enabled() or options.get("grad_placements") is not None:
+            return method(tensor, **options)  # type: ignore[no-any-return]
+        return _values.local_with_gradient(tensor, slot)
+
+
+@_compat.hide_from_compiler
+def _redistribute(method: Function, tensor: DTensor, *args: Any, **options: Any) -> Tensor:
+    slot = _slot_of(tensor)
+    with _compat.quick_attributes():
+        result = method(tensor, *args, **options)
+    return result if slot is None else _follow(result, slot.watch)
+
+
+# ---- Gradients
+
+
+def _set_gradient(func: Function, tensor: Any, gradient: Tensor | None = None) -> None:
+    slot = _slot_of(tensor)
+    if slot is not None and tensor is slot.shard:
+        if gradient is None:
+            if (group := slot.group()) is not None:
+                group.drop_unsynced(slot)
+        elif type(gradient) is Tensor and gradient.shape == tensor.shape and not gradient.is_sparse:
+            gradient = _follow(_values.sharded_like(gradient, tensor), slot.watch)
+    tensor.grad = gradient
+
+
+def _register_hook(func: Function, tensor: Tensor, hook: Function) -> Any:
+    slot = _slot_of(tensor)
+    if slot is not None and (group := slot.group()) is not None:
+        group.shards.is_hooked = True
+    return func(tensor, hook)
+
+
+def _edges(tensor: Any) -> list[Any]:
+    """Where a gradient for this input may arrive: at itself, and at its gathered parameters."""
+    slot = _slot_of(tensor)
+    if slot is None or not tensor.requires_grad:
+        return [tensor]
+    with _compat.quick_attributes():
+        leaves = slot.leaves() if tensor is slot.shard else []
+        return [get_gradient_edge(each) for each in (tensor, *leaves) if each.requires_grad]
+
+
+def _backward(func: Function, outputs: Any, *args: Any, inputs: Any = None, **options: Any) -> Any:
+    if inputs is not None:
+        given = [inputs] if isinstance(inputs, Tensor) else inputs
+        given = given.values() if isinstance(given, dict) else given
+        lent = [_origin(each)[0] for each in given if type(watch_of(each)) is Loan]
+        inputs = [edge for each in (*given, *lent) for edge in _edges(each)]
+    with _unwatched(tensors_in((outputs, inputs), {})):
+        return func(outputs, *args, inputs=inputs, **options)
+
+
+def _grad(func: Function, outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+    """For a shard, the gradient is averaged and sharded, as its `.grad` would be."""
+    given = list(inputs.values() if isinstance(inputs, dict) else inputs)
+    edges = [_edges(each) for each in given]
+    fills = options.pop("materialize_grads", False)
+    may_miss, options["allow_unused"] = options.get("allow_unused") or fills, True
+    flat = [edge for own in edges for edge in own]
+    with _unwatched(tensors_in((outputs, flat), {})):
+        found = iter(func(outputs, flat, *args, **options))
+    results = []
+    for tensor, own in zip(given, edges, strict=True):
+        result, *of_leaves = (next(found) for _ in own)
+        slot = _slot_of(tensor)
+        with _compat.quick_attributes():
+            if slot is not None and of_leaves and (group := slot.group()) is not None:
+                term = group.reduce_alone(slot, [each for each in of_leaves if each is not None])
+                result = term if result is None else result if term is None else result + term
+            if result is None and not may_miss:
+                raise RuntimeError(
+                    f"{'an input' if slot is None else slot.name} appears to not have been used in "
+                    "the graph; set allow_unused=True if this is the desired behavior"
+                )
+            if result is None and fills:
+                result = torch.zeros_like(tensor, requires_grad=bool(options.get("create_graph")))
+        if slot is not None and isinstance(result, DTensor):
+            _follow(result, slot.watch)
+        results.append(result)
+    return dict(zip(inputs, results, strict=True)) if isinstance(inputs, dict) else tuple(results)
+
+
+# ---- Copying
+
+
+@contextlib.contextmanager
+def _unwatched(tensors: list[Tensor]) -> Iterator[None]:
+    taken = [(each, vars(each).pop(KEY)) for each in tensors if watch_of(each)]
+    try:
+        yield
+    finally:
+        for tensor, watch in taken:
+            vars(tensor)[KEY] = watch
+
+
+def _copy(func: Function, tensor: Tensor, argument: Any) -> Any:
+    """Pickles and deep copies have no trace of fsdpc."""
+    if not isinstance(tensor, DTensor):
+        return func(_read(Tensor.clone, kind_of(Tensor.clone), (tensor,), {}).detach(), argument)
+    own = vars(tensor)
+    tensor.__dict__ = {key: value for key, value in own.items() if key != KEY}
+    try:
+        return func(tensor, argument)
+    finally:
+        tensor.__dict__ = own
+
+
+def _after_swap(tensor: Tensor, former: Tensor) -> None:
+    """`former` has what `tensor` held. If that is a shard, it stays the same parameter."""
+    if (slot := _slot_of(former)) is not None and slot.shard is tensor:
+        vars(tensor).update({**vars(former), **vars(tensor), KEY: slot.watch})
+        overrides.share_hooks(former, tensor)
+        if (group := slot.group()) is not None:
+            group.shards.is_outdated = True
+            group.doubt()
+
+
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_COPYING = {Tensor.__reduce_ex__, Tensor.__deepcopy__}
+_ROUTES: dict[Any, Function] = {
+    **dict.fromkeys([_GET_DATA, Tensor.detach, torch.detach], _alias),
+    **dict.fromkeys(_functions(["data"], "__set__"), _assign),
+    **dict.fromkeys(_functions(["grad"], "__set__"), _set_gradient),
+    **dict.fromkeys(_functions(["grad"], "__delete__"), _set_gradient),
+    **dict.fromkeys(_COPYING, _copy),
+    Tensor.register_hook: _register_hook,
+}
+# These run other code, which needs its `__torch_function__`.
+_ENGINE: dict[Any, Function] = {
+    Tensor.backward: _backward,
+    torch.autograd.backward: _backward,
+    torch.autograd.grad: _grad,
+}
+_OF_THE_SHARD = (
+    _functions([*_GRADIENT_STATE, "requires_grad_"])
+    | _functions(["register_hook", "register_post_accumulate_grad_hook"])
+    | _functions(_GRADIENT_STATE, "__set__")
+    | _functions(["grad"], "__delete__")
+)
+
+
+@functools.cache
+def start_watching() -> None:
+    overrides.ask_instances()
+    overrides.after_swaps(_after_swap)
+    overrides.route_method("full_tensor", _full_tensor)
+    overrides.route_method("to_local", _to_local)
+    overrides.route_method("redistribute", _redistribute)

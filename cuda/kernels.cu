@@ -170,12 +170,17 @@ static inline __device__ values<double, 1> decode(ANY format, loaded<ANY, 1> in)
     return {format.decode(in.of_8 | in.of_4 | in.of_2)};
 }
 
+template <class Format, int N>
+static inline __device__ void put(char *data, int i, values<typename Format::stored, N> out) {
+    *(loaded<Format, N> *)((typename Format::stored *)data + i) = same_bits<loaded<Format, N>>(out);
+}
+
 template <int N, class Format, class Real>
 static inline __device__ void store(Format format, char *data, int i, values<Real, N> in) {
     values<typename Format::stored, N> out;
     for (int n = 0; n < N; n++)
         out.at[n] = format.encode(in.at[n]);
-    *(loaded<Format, N> *)((typename Format::stored *)data + i) = same_bits<loaded<Format, N>>(out);
+    put<Format>(data, i, out);
 }
 
 static inline __device__ void store(ANY format, char *data, int i, values<double, 1> in) {
@@ -438,9 +443,14 @@ static inline __device__ factors<Real> factors_of(const fsdpc_cuda_adamw &table,
             (Real)(lr / (1 - power(beta1, step)))};
 }
 
-template <class Format> struct updating {
+// A block's part of each.
+struct arrays {
     const char *grads;
     char *params, *means, *squares, *peaks;
+};
+
+// For fp32 and fp64.
+template <class Format> struct updating : arrays {
     factors<typename Format::real> f;
 
     template <int N> struct inputs {
@@ -479,27 +489,127 @@ template <class Format> struct updating {
     }
 };
 
-// Whole vectors where every array is aligned, and the rest one by one.
-template <class Format> static inline __device__ void adamw(const fsdpc_cuda_adamw &table) {
-    constexpr int WIDTH = sizeof(typename Format::stored), N = 16 / WIDTH;
+// The noise of a tile's elements.
+struct noise {
+    static constexpr unsigned PARAM = 1, MEAN = 0x10000, SQUARE = 0x9e3779b1;
+    unsigned start, key; // the first index plus the key's lower half, and its upper half
+    unsigned width, column, gap;
+
+    __device__ unsigned counter(int i) const { return start + i + (column + i) / width * gap; }
+
+    __device__ unsigned hash(unsigned x) const {
+        x = (x ^ x >> 16) * 0x7feb352du + key;
+        x = (x ^ x >> 15) * 0x846ca68bu;
+        return x ^ x >> 16;
+    }
+};
+
+static inline __device__ noise noise_of(const fsdpc_cuda_adamw_run &run, long long begin) {
     constexpr int SIZE = FSDPC_CUDA_ADAMW_TILE;
+    long_bits key = (long_bits)run.parameter << 32 | same_bits<unsigned>(*run.step);
+    key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9ull;
+    key = (key ^ key >> 27) * 0x94d049bb133111ebull;
+    key ^= key >> 31;
+    noise tile = {run.first + (unsigned)begin + (unsigned)key, (unsigned)(key >> 32), SIZE, 0,
+                  run.gap};
+    if (run.gap) { // a row longer than a tile ends in it once at most, so 32 bits will do
+        long long row = begin / run.width, left = (row + 1) * run.width - begin;
+        tile.start += (unsigned)row * run.gap;
+        tile.width = run.width < SIZE ? (unsigned)run.width : SIZE;
+        tile.column = left < SIZE ? tile.width - (unsigned)left : 0;
+    }
+    return tile;
+}
+
+// Each encodes, and to 16 bits rounds stochastically.
+
+static inline __device__ float dither(F32, float value, unsigned) { return F32::encode(value); }
+
+static inline __device__ half_bits dither(BF16, float value, unsigned noise) {
+    // From the largest finite value on, which is odd, half a unit rounds to nearest.
+    unsigned added = fabsf(value) < 0x1.fep127f ? noise >> 16 : 0x8000;
+    return (half_bits)((value != value ? 0x7fc00000u : same_bits<unsigned>(value) + added) >> 16);
+}
+
+static inline __device__ half_bits dither(F16, float value, unsigned noise) {
+    float size = fabsf(value), lift = size < 0x1p-14f ? 0x1p-14f : 0;
+    unsigned lifted = (same_bits<unsigned>(size + lift) + (noise >> 19)) & ~0x1fffu;
+    return F16::encode(size < 65504 ? copysignf(same_bits<float>(lifted) - lift, value) : value);
+}
+
+// For a parameter of 16 bits.
+template <class Param, class Grad, class Moment> struct dithering : arrays {
+    factors<float> f;
+    noise rounding;
+
+    template <int N> struct inputs {
+        loaded<Grad, N> grad;
+        loaded<Param, N> param;
+        loaded<Moment, N> mean, square, peak;
+    };
+
+    template <int N> __device__ inputs<N> fetch(int i) const {
+        return {load<N>(Grad{}, grads, i), load<N>(Param{}, params, i), load<N>(Moment{}, means, i),
+                load<N>(Moment{}, squares, i),
+                peaks ? load<N>(Moment{}, peaks, i) : loaded<Moment, N>{}};
+    }
+
+    // One element after another: array by array, the hashes would take so many registers that the
+    // compiler would put off some of the loads. The N elements lie in one row.
+    template <int N> __device__ void finish(int i, const inputs<N> &in) const {
+        auto grad = decode(Grad{}, in.grad), param = decode(Param{}, in.param);
+        auto mean = decode(Moment{}, in.mean), square = decode(Moment{}, in.square);
+        auto peak = decode(Moment{}, in.peak);
+        values<typename Param::stored, N> new_param;
+        values<typename Moment::stored, N> new_mean, new_square, new_peak;
+        unsigned counter = rounding.counter(i);
+        for (int n = 0; n < N; n++) {
+            unsigned hash = rounding.hash(counter + n);
+            float m = mean.at[n] * f.keep_mean + grad.at[n] * f.to_mean;
+            float v = square.at[n] * f.keep_square + grad.at[n] * f.to_square * grad.at[n];
+            new_mean.at[n] = dither(Moment{}, m, hash * noise::MEAN);
+            new_square.at[n] = dither(Moment{}, v, hash * noise::SQUARE);
+            if (peaks && !(v > peak.at[n] || v != v))
+                v = peak.at[n];
+            new_peak.at[n] = dither(Moment{}, v, hash * noise::SQUARE);
+            float p = param.at[n] * f.decay - m * f.step_size / (sqrt(v) * f.root_scale + f.eps);
+            new_param.at[n] = dither(Param{}, p, hash * noise::PARAM);
+        }
+        put<Moment>(means, i, new_mean);
+        put<Moment>(squares, i, new_square);
+        if (peaks)
+            put<Moment>(peaks, i, new_peak);
+        put<Param>(params, i, new_param);
+    }
+};
+
+template <int N, class Job>
+static inline __device__ void sweep_arrays(const Job &job, int count, bool one_by_one) {
+    int split = one_by_one ? 0 : count - count % N;
+    sweep<N, 1>(job, 0, split);
+    sweep<1, 2>(job, split, count);
+}
+
+// Whole vectors where every array is aligned and none would span two rows, and the rest one by one.
+template <class Param, class Grad, class Moment>
+static inline __device__ void adamw(const fsdpc_cuda_adamw &table) {
+    constexpr int N = 16 / sizeof(typename Moment::stored), SIZE = FSDPC_CUDA_ADAMW_TILE;
     if (value_of(table.skip) != 0)
         return;
     int index = run_of_block(table);
     const fsdpc_cuda_adamw_run &run = table.runs[index];
     long long begin = (long long)(blockIdx.x - (index ? table.runs[index - 1].end : 0)) * SIZE;
     int count = run.count - begin < SIZE ? (int)(run.count - begin) : SIZE;
-    long long offset = begin * WIDTH;
-    updating<Format> job = {run.grad + offset,
-                            run.param + offset,
-                            run.mean + offset,
-                            run.square + offset,
-                            run.peak ? run.peak + offset : nullptr,
-                            factors_of<typename Format::real>(table, *run.step)};
+    long long offset = begin * size_of(Moment{});
+    arrays part = {run.grad + begin * size_of(Grad{}), run.param + begin * size_of(Param{}),
+                   run.mean + offset, run.square + offset, run.peak ? run.peak + offset : nullptr};
+    auto f = factors_of<typename Param::real>(table, *run.step);
     bool odd = misalignment(run.grad, run.param, run.mean, run.square, run.peak);
-    int split = odd ? 0 : count - count % N;
-    sweep<N, 1>(job, 0, split);
-    sweep<1, 2>(job, split, count);
+    if constexpr (sizeof(typename Param::stored) > 2)
+        sweep_arrays<N>(updating<Param>{part, f}, count, odd);
+    else
+        sweep_arrays<N>(dithering<Param, Grad, Moment>{part, f, noise_of(run, begin)}, count,
+                        odd || (run.gap && run.width % N));
 }
 
 // ---- The kernels
@@ -516,9 +626,9 @@ FSDPC_PACK_KERNELS(PACK)
     }
 FSDPC_SUM_KERNELS(SUM)
 
-#define ADAMW(Format)                                                                              \
-    KERNEL fsdpc_adamw_##Format(const GRID_CONSTANT fsdpc_cuda_adamw table) {                      \
-        adamw<Format>(table);                                                                      \
+#define ADAMW(Param, Grad, Moment)                                                                 \
+    KERNEL fsdpc_adamw_##Param##_##Grad##_##Moment(const GRID_CONSTANT fsdpc_cuda_adamw table) {   \
+        adamw<Param, Grad, Moment>(table);                                                         \
     }
 FSDPC_ADAMW_KERNELS(ADAMW)
 

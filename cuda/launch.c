@@ -18,7 +18,7 @@ _Static_assert(FSDPC_CUDA_F64 == (int)FSDPC_F64 && FSDPC_CUDA_F32 == (int)FSDPC_
 
 // ---- The kernels
 
-// A kernel, by the types that it takes.
+// A kernel, by the types that it takes. AdamW goes from a gradient, by moments, to a parameter.
 typedef struct variant {
     const char *name;
     unsigned char from, reduce, to;
@@ -29,7 +29,9 @@ typedef struct variant {
 #define SUM(From, Reduce, To)                                                                      \
     {"fsdpc_sum_" #From "_" #Reduce "_" #To, FSDPC_CUDA_##From, FSDPC_CUDA_##Reduce,               \
      FSDPC_CUDA_##To},
-#define ADAMW(Type) {"fsdpc_adamw_" #Type, .to = FSDPC_CUDA_##Type},
+#define ADAMW(Param, Grad, Moments)                                                                \
+    {"fsdpc_adamw_" #Param "_" #Grad "_" #Moments, .from = FSDPC_CUDA_##Grad,                      \
+     .reduce = FSDPC_CUDA_##Moments, .to = FSDPC_CUDA_##Param},
 
 static const variant PACKS[] = {FSDPC_PACK_KERNELS(PACK)};
 static const variant SUMS[] = {FSDPC_SUM_KERNELS(SUM)};
@@ -287,15 +289,18 @@ fsdpc_status fsdpc_launch_adamw(const fsdpc_driver *driver, const fsdpc_kernels 
     for (int k = 0; k < FSDPC_ADAMWS; k++) {
         fsdpc_cu_function advance = kernels->advance, adamw = kernels->adamw[k];
         for (const fsdpc_adamw_run *run = runs; run < runs + count; run++) {
-            if (run->dtype != ADAMWS[k].to)
+            if (run->dtype != ADAMWS[k].to || run->grad_dtype != ADAMWS[k].from ||
+                run->moment_dtype != ADAMWS[k].reduce)
                 continue;
             if (table.count == FSDPC_CUDA_ADAMW_RUNS)
                 FSDPC_TRY(flush_adamw(driver, advance, adamw, stream, &table, error));
             unsigned end = table.count ? table.runs[table.count - 1].end : 0;
             end += (unsigned)tiles_of(run);
             table.runs[table.count++] =
-                (fsdpc_cuda_adamw_run){run->param, run->grad, run->mean,  run->square,
-                                       run->peak,  run->step, run->count, end};
+                (fsdpc_cuda_adamw_run){run->param,       run->grad,        run->mean,
+                                       run->square,      run->peak,        run->step,
+                                       run->count,       run->place.width, run->place.parameter,
+                                       run->place.first, run->place.gap,   end};
         }
         FSDPC_TRY(flush_adamw(driver, advance, adamw, stream, &table, error));
     }

@@ -22,9 +22,18 @@
     X(F32, F32, F16)                                                                               \
     X(ANY, ANY, ANY)
 
-// X(type), for every real type. They take one fsdpc_cuda_adamw, as does fsdpc_advance, which comes
-// first and adds one to the steps, with one block.
-#define FSDPC_ADAMW_KERNELS(X) X(F64) X(F32) X(BF16) X(F16)
+// X(param, grad, moments), for every choice that core/device.h allows. They take one
+// fsdpc_cuda_adamw, as does fsdpc_advance, which comes first and adds one to the steps, with one
+// block.
+#define FSDPC_ADAMW_KERNELS(X)                                                                     \
+    X(F64, F64, F64)                                                                               \
+    X(F32, F32, F32)                                                                               \
+    X(BF16, BF16, BF16)                                                                            \
+    X(BF16, F32, BF16)                                                                             \
+    X(BF16, F32, F32)                                                                              \
+    X(F16, F16, BF16)                                                                              \
+    X(F16, F32, BF16)                                                                              \
+    X(F16, F32, F32)
 
 enum {
     FSDPC_CUDA_THREADS = 256,        // in a block
@@ -32,7 +41,7 @@ enum {
     FSDPC_CUDA_BYTE_TILE = 4 * 4096, // the bytes that it copies
     FSDPC_CUDA_RUNS = 73,            // as many as fit in 4096 bytes of kernel parameters
     FSDPC_CUDA_ADAMW_TILE = 8192, // larger, since each thread first works out the bias corrections
-    FSDPC_CUDA_ADAMW_RUNS = 62,
+    FSDPC_CUDA_ADAMW_RUNS = 50,
 };
 
 // The real types have their values in fsdpc_dtype.
@@ -80,7 +89,9 @@ typedef struct fsdpc_cuda_adamw_run {
     char *mean, *square, *peak;
     float *step;
     long long count; // may be 0
-    unsigned end;    // how many tiles this run and those before it have
+    long long width; // this and the next three are its fsdpc_place
+    unsigned parameter, first, gap;
+    unsigned end; // how many tiles this run and those before it have
 } fsdpc_cuda_adamw_run;
 
 typedef struct fsdpc_cuda_adamw {

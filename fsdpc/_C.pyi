@@ -123,6 +123,7 @@ class Device:
         squares: tuple[_Tensor, ...],
         peaks: tuple[_Tensor, ...],
         steps: tuple[_Tensor, ...],
+        places: tuple[tuple[int, int, int, int], ...],
         lr: float | _Tensor,
         beta1: float | _Tensor,
         beta2: float | _Tensor,
@@ -133,6 +134,9 @@ class Device:
         /,
     ) -> None:
         """`peaks` may be empty. A step is an fp32 scalar, and a setting's tensor an fp64 one.
+
+        A place is (parameter, first, width, gap), as in core/device.h. Without any, the parameters
+        are whole, and numbered from 0.
 
         If a tensor does not fit, it raises ValueError and has changed nothing.
         """

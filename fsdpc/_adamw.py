@@ -1,9 +1,11 @@
 """One AdamW step of one parameter group: its tensors, in the form that the engine takes."""
 
+import contextlib
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +16,18 @@ from torch.optim.adamw import adamw as torch_adamw
 from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
-from fsdpc._compat.optimizers import divide, locals_of, sharded_alike
+from fsdpc._compat.optimizers import box_of, divide, locals_of, sharded_alike, spec_of
 from fsdpc._tensors import PLAIN, by_kind, check_plain
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_NARROW = frozenset({torch.bfloat16, torch.float16, torch.complex32})
 _grad_of = operator.attrgetter("grad")
+_dtype_of = operator.attrgetter("dtype")
+
+# What the noise of a 16-bit parameter's rounding depends on: fsdpc_place in csrc/core/device.h.
+Place = tuple[int, int, int, int]
+# By the parameter's number. Each holds while the parameter has the spec beside it.
+KnownPlaces = dict[int, tuple[object, Place]]
 
 
 class Batch:
@@ -27,7 +36,15 @@ class Batch:
     Tensors are looked up afresh at each step and never kept, since users replace and free them.
     """
 
-    def __init__(self, number: int, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
+    def __init__(
+        self,
+        number: int,
+        group: dict[str, Any],
+        state: dict[Tensor, Any],
+        first: int,
+        known: KnownPlaces,
+    ) -> None:
+        """`first` is the number of the group's first parameter, as the state dict counts them."""
         self._number, self._group = number, group
         self._keys = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
         with _compat.quick_attributes():
@@ -35,19 +52,27 @@ class Batch:
         self._params = [p for p, g in zip(group["params"], grads, strict=True) if g is not None]
         self._grads = [grad for grad in grads if grad is not None]
         self._states = [state[param] for param in self._params]
+        self._columns = [locals_of(self._params), locals_of(self._placed_grads())]
         try:
-            self._collect()
+            self._collect_state()
         except KeyError:
             self._create_state()
-            self._collect()
+            self._collect_state()
+        self._places: tuple[Place, ...] = ()
+        if not _NARROW.isdisjoint(map(_dtype_of, self._columns[0])):
+            numbered = enumerate(zip(group["params"], grads, strict=True), first)
+            self._places = tuple([_place(n, p, known) for n, (p, g) in numbered if g is not None])
 
-    def _collect(self) -> None:
-        params, grads, states = self._params, self._grads, self._states
+    def _placed_grads(self) -> list[Tensor]:
+        if sharded_alike(self._params, self._grads):
+            return self._grads
+        return [self._sharded_like(param, param.grad, "gradient") for param in self._params]
+
+    def _collect_state(self) -> None:
+        params, states = self._params, self._states
         self._steps = tuple([state["step"] for state in states])
-        if not sharded_alike(params, grads):
-            grads = [self._sharded_like(p, p.grad, "gradient") for p in params]
         self._written = list(params)
-        self._columns = [locals_of(params), locals_of(grads)]
+        del self._columns[2:]
         for key in self._keys:
             moments = [state[key] for state in states]
             if not sharded_alike(params, moments):
@@ -70,10 +95,8 @@ class Batch:
             for key in missing:
                 if key == "step":
                     state[key] = _as_step(0, local)
-                elif isinstance(param, DTensor):
-                    state[key] = dtensors.wrap_like(param, torch.zeros_like(local))
                 else:
-                    state[key] = torch.zeros_like(local)
+                    state[key] = _like(param, torch.zeros_like(local, dtype=_moment_dtype(local)))
 
     def _sharded_like(self, param: Tensor, tensor: Any, role: str) -> Any:
         """Collective if it has to move, as the gradient of a sequence-parallel norm does."""
@@ -123,7 +146,7 @@ class Batch:
             if param is shard:  # it may be a gathered parameter that has been freed since
                 self._check(param, [shard])
         try:
-            self._launch(self._columns, self._steps, skip)
+            self._launch(self._columns, self._steps, self._places, skip)
         except (ValueError, BufferError):
             return False
         except RuntimeError:  # which is how torch declines to export a sparse tensor
@@ -138,28 +161,45 @@ class Batch:
         for param, state, row in zip(self._params, self._states, rows, strict=True):
             self._check(param, row)
             state["step"] = _as_step(state["step"], row[0])
-        self._steps = tuple([state["step"] for state in self._states])
-        together: dict[torch.device, dict[int, tuple[Tensor, ...]]] = {}
-        for row, step in zip(rows, self._steps, strict=True):
+        for param, state, row in zip(self._params, self._states, rows, strict=True):
+            if _suits_kernels(row):
+                self._settle_dtypes(param, state, row)
+        self._collect_state()
+        rows = list(zip(*self._columns, strict=True))
+        places = self._places or [(0, 0, 0, 0)] * len(rows)
+        together: dict[torch.device, dict[int, tuple[Any, ...]]] = {}
+        for row, step, place in zip(rows, self._steps, places, strict=True):
             device = row[0].device
-            if not (set(map(type, row)) <= PLAIN and has_kernels(device)):
+            if not _suits_kernels(row):
                 self._step_in_torch(row, step, skip)
                 continue
             views, dense = _dense(row)
             fits = all(view is copy for view, copy in zip(views, dense, strict=True))
             if fits and id(row[0]) not in together.setdefault(device, {}):
-                together[device][id(row[0])] = (*dense, step)
+                together[device][id(row[0])] = (*dense, step, place)
                 continue
-            self._launch([(tensor,) for tensor in dense], (step,), skip)
+            self._launch([(tensor,) for tensor in dense], (step,), (place,), skip)
             for i, (view, copy) in enumerate(zip(views, dense, strict=True)):
                 if i != 1 and view is not copy:
                     view.copy_(copy)
         for table in together.values():
-            *columns, steps = zip(*table.values(), strict=True)
-            self._launch(columns, steps, skip)
+            *columns, steps, places = zip(*table.values(), strict=True)
+            self._launch(columns, steps, places, skip)
+
+    @torch.inference_mode(False)
+    def _settle_dtypes(self, param: Tensor, state: dict[str, Any], row: Sequence[Tensor]) -> None:
+        """Recast the 16-bit moments that the kernels cannot store: a copy back would round them."""
+        dtype = _stepped_dtypes(row)[2]
+        for key, moment in zip(self._keys, row[2:], strict=True):
+            if moment.dtype in _NARROW and moment.dtype != dtype:
+                state[key] = _like(param, moment.to(dtype))
 
     def _launch(
-        self, columns: list[tuple[Tensor, ...]], steps: tuple[Tensor, ...], skip: Tensor | float
+        self,
+        columns: list[tuple[Tensor, ...]],
+        steps: tuple[Tensor, ...],
+        places: tuple[Place, ...],
+        skip: Tensor | float,
     ) -> None:
         group, device = self._group, columns[0][0].device
         shards, grads, means, squares, peaks = [*columns, ()][:5]
@@ -171,6 +211,7 @@ class Batch:
             squares,
             peaks,
             steps,
+            places,
             lr,
             beta1,
             beta2,
@@ -185,7 +226,8 @@ class Batch:
         if skip:
             return
         group = self._group
-        shards, grads, means, squares, peaks = [*([tensor] for tensor in row), []][:5]
+        moments = [m if m.dtype == row[0].dtype else m.to(row[0].dtype) for m in row[2:]]
+        shards, grads, means, squares, peaks = [*([t] for t in (*row[:2], *moments)), []][:5]
         torch_adamw(
             shards,
             grads,
@@ -198,6 +240,9 @@ class Batch:
             beta2=group["betas"][1],
             **{key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")},
         )
+        for kept, stepped in zip(row[2:], moments, strict=True):
+            if kept is not stepped:
+                kept.copy_(stepped)
 
     # ---- Errors
 
@@ -245,13 +290,91 @@ def _as_step(step: Any, shard: Tensor) -> Tensor:
     return step if step.ndim == 0 else step.reshape(())  # type: ignore[no-any-return]
 
 
+def _like(param: Tensor, local: Tensor) -> Tensor:
+    return dtensors.wrap_gradient(param, local) if isinstance(param, DTensor) else local
+
+
+def _suits_kernels(row: Sequence[Tensor]) -> bool:
+    return PLAIN.issuperset(map(type, row)) and has_kernels(row[0].device)
+
+
 def _dense(row: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Views in the order of the parameter's memory, and the same, copied where need be."""
+    """Views in the order of the parameter's memory, and the same, copied where need be.
+
+    A 16-bit parameter keeps the order of its indices, on which its rounding depends.
+    """
     shard = row[0]
     views = list(row)
-    if not shard.is_contiguous():
+    if not shard.is_contiguous() and shard.dtype not in _NARROW:
         order = sorted(range(shard.ndim), key=shard.stride, reverse=True)
         views = [tensor.permute(order) for tensor in row]
-    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in row])
-    moved = [view.to(shard.device, dtype) for view in views]
+    dtypes = _stepped_dtypes(row)
+    moved = [view.to(shard.device, dtypes[min(i, 2)]) for i, view in enumerate(views)]
     return views, [tensor.resolve_conj().resolve_neg().contiguous() for tensor in moved]
+
+
+# ---- Parameters of 16 bits
+
+
+def _moment_dtype(shard: Tensor) -> torch.dtype:
+    """In fp16, what a gradient below 5e-3 adds to `exp_avg_sq` is zero, and 256 squared is inf."""
+    if shard.dtype not in _NARROW or not _suits_kernels([shard]):
+        return shard.dtype
+    return torch.complex64 if shard.is_complex() else torch.bfloat16
+
+
+def _stepped_dtypes(row: Sequence[Tensor]) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+    """In which the kernels get a parameter, its gradient and its moments."""
+    own, grad, *moments = map(_dtype_of, row)
+    if own not in _NARROW:
+        widest = functools.reduce(torch.promote_types, moments, torch.promote_types(own, grad))
+        return widest, widest, widest
+    wide = torch.promote_types(own, torch.float32)
+    if own.is_complex or not _NARROW.issuperset(moments):
+        return own, wide, wide
+    return own, own if grad == own else wide, torch.bfloat16
+
+
+@contextlib.contextmanager
+def keeping_the_range_of_moments(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Around `load_state_dict`, which casts the moments of an fp16 parameter to fp16."""
+    loaded: dict[str, Any] = {}
+
+    def recast(_: object) -> None:
+        numbers = [number for group in loaded["param_groups"] for number in group["params"]]
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        for number, param in zip(numbers, params, strict=True):
+            (shard,) = locals_of([param])
+            if (dtype := _moment_dtype(shard)) != shard.dtype:
+                for key, moment in loaded["state"].get(number, {}).items():
+                    if key in _MOMENTS and isinstance(moment, Tensor):
+                        optimizer.state[param][key] = moment.to(shard.device, dtype)
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(lambda _, saved: loaded.update(saved)),
+        optimizer.register_load_state_dict_post_hook(recast, prepend=True),
+    ):
+        yield
+
+
+def _place(number: int, param: Tensor, known: KnownPlaces) -> Place:
+    if not isinstance(param, DTensor):
+        return number, 0, 0, 0
+    spec, entry = spec_of(param), known.get(number)
+    if entry is None or entry[0] is not spec:
+        entry = known[number] = spec, (number, *_rows_in_whole(param))
+    return entry[1]
+
+
+def _rows_in_whole(param: DTensor) -> tuple[int, int, int]:
+    """The index of the shard's first element, the width of its rows, and the gap after each."""
+    whole = tuple(param.shape)
+    starts, sizes = box_of(param)
+    first = sum(start * math.prod(whole[dim + 1 :]) for dim, start in enumerate(starts))
+    cut = [dim for dim in range(1, len(whole)) if sizes[dim] != whole[dim]]
+    if not cut or 0 in sizes:
+        return first, 0, 0
+    if len(cut) > 1:  # its gaps differ, so it gets indices that no other shard has
+        return first * (math.prod(whole) | 1), 0, 0
+    width = math.prod(sizes[cut[0] :])
+    return first, width, math.prod(whole[cut[0] :]) - width

@@ -1,5 +1,6 @@
 """An optimizer that steps this rank's shards in the engine, a whole parameter group per call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
 
     `foreach`, `fused` and `capturable` choose among torch's implementations. Here one fused kernel
     serves them all, and they only travel in the state dict. `differentiable=True` is refused.
+
+    Values of 16 bits are rounded stochastically, so that small updates count on average. List the
+    parameters in the same order on every rank. The moments of an fp16 parameter are bf16.
     """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -31,6 +35,15 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
         if isinstance(param_group, dict):
             _refuse_unsupported(self.defaults | param_group)
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what this optimizer or torch's saved: `optimizer.load_state_dict(saved)`."""
+        with _adamw.keeping_the_range_of_moments(self):
+            super().load_state_dict(state_dict)
+
+    @functools.cached_property
+    def _places(self) -> _adamw.KnownPlaces:
+        return {}
 
     @_compat.hide_from_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,10 +53,11 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            batches = []
+            batches, first = [], 0
             for number, group in enumerate(self.param_groups):
                 _refuse_unsupported(group)
-                batches.append(_adamw.Batch(number, group, self.state))
+                batches.append(_adamw.Batch(number, group, self.state, first, self._places))
+                first += len(group["params"])
             skip, scale = self._agree_to_skip(), getattr(self, "grad_scale", None)
             for batch in batches:
                 if scale is not None:

@@ -102,18 +102,6 @@ def test_one_group_may_mix_every_dtype(rank, world):
     Race([p for dtype in dtypes for p in sharded(dtype)], amsgrad=True, eps=0.01).step(3)
 
 
-def test_16_bit_parameters_are_stepped_in_fp32_and_rounded_once():
-    for dtype in BF16, FP16:
-        race = Race([plain(1000, dtype=dtype)])
-        race.draw_gradients(scale=1e-3)
-        wide = nn.Parameter(race.wholes[0].detach().double())
-        wide.grad = race.wholes[0].grad.double()
-        race.ours.step()
-        torch.optim.AdamW([wide], lr=0.1, weight_decay=0.3).step()
-        half_a_step = torch.finfo(dtype).eps / 2
-        assert_part_of(race.params[0].double(), wide, rtol=half_a_step, atol=1e-6)
-
-
 def test_a_long_run_stays_with_torch():
     race = Race([plain(20, dtype=FP64)], lr=1e-3)
     for _ in range(1000):

@@ -158,7 +158,7 @@ def test_nvrtc_compiles_the_embedded_kernels_and_explains_a_refusal():
         for architecture in (75, 90):
             cubin, warnings = _C.nvrtc_compile(sys.argv[1], architecture)
             assert cubin.startswith(b"\\x7fELF") and warnings == "", warnings
-            for kernel in b"pack_F32_BF16", b"sum_BF16_F32_F32", b"advance", b"adamw_BF16":
+            for kernel in b"pack_F32_BF16", b"sum_BF16_F32_F32", b"advance", b"adamw_F32_F32_F32":
                 assert b"\\0fsdpc_%s\\0" % kernel in cubin
         try:
             _C.nvrtc_compile(sys.argv[1], 11)

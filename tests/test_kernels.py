@@ -73,15 +73,15 @@ def variants_in_a_step(master, compute, reduce, unused=()):
 @on_ranks(2)
 def test_the_usual_policies_run_only_kernels_made_for_their_types(rank, world):
     for master, compute, reduce, expected in [
-        (FP32, None, None, {"pack_BYTE_BYTE", "sum_F32_F32_F32", "adamw_F32"}),
+        (FP32, None, None, {"pack_BYTE_BYTE", "sum_F32_F32_F32", "adamw_F32_F32_F32"}),
         (FP32, BF16, FP32, {"pack_F32_BF16", "sum_BF16_F32_F32"}),
         (FP32, BF16, BF16, {"sum_BF16_BF16_BF16", "sum_BF16_BF16_F32"}),
         (FP32, None, BF16, {"sum_F32_BF16_BF16"}),
         (FP32, FP16, FP32, {"pack_F32_F16", "sum_F16_F32_F32"}),
         (FP32, FP16, FP16, {"sum_F16_F16_F16", "sum_F16_F16_F32"}),
-        (BF16, None, FP32, {"sum_F32_F32_BF16", "adamw_BF16"}),
+        (BF16, None, FP32, {"sum_F32_F32_BF16", "adamw_BF16_BF16_BF16"}),
         (BF16, FP32, None, {"pack_BF16_F32"}),
-        (FP16, None, FP32, {"sum_F32_F32_F16", "adamw_F16"}),
+        (FP16, None, FP32, {"sum_F32_F32_F16", "adamw_F16_F16_BF16"}),
     ]:
         variants = set(variants_in_a_step(master, compute, reduce))
         assert expected <= variants and not any("ANY" in name for name in variants)

@@ -45,12 +45,13 @@ def compiled_by_nvrtc(folder):
 def faults_of(name, kernel):
     """What would keep a kernel of TYPED from the speed of the memory."""
     role, *types = name.split("_")
+    # For AdamW these are the parameter and a moment, and the gradient is between them.
     source, result = WIDTHS[types[0]], WIDTHS[types[-1]]
     # An element's bytes: loaded and stored always, and loaded only to accumulate, or for AMSGrad.
     read, written, optional = {
         "pack": (source, result, 0),
         "sum": (source, result, result),
-        "adamw": (4 * source, 3 * source, source),
+        "adamw": (source + WIDTHS[types[1]] + 2 * result, source + 2 * result, result),
     }[role]
     loop = kernel.main_loop()
     loads, stores = accesses(loop, "LDG"), accesses(loop, "STG")
@@ -58,11 +59,12 @@ def faults_of(name, kernel):
     in_flight = elements * read * kernel.threads_per_sm
     # Every branch counts, though a thread takes only some.
     load_on_the_cores = len(loop) / (elements * (read + written) * INSTRUCTIONS_PER_BYTE)
+    # To widen, a thread loads what it will store in one piece. AdamW stores it back, too.
+    pieces = {16, min(16, 16 * source // result)}
     checks = {
         f"{kernel.registers} registers": kernel.registers <= (80 if "F64" in types else 64),
-        # To widen, a thread loads what it will store in one piece.
-        f"loads of {loads} bytes": set(loads) <= {16, min(16, 16 * source // result)},
-        f"stores of {stores} bytes": set(stores) == {16},
+        f"loads of {loads} bytes": set(loads) <= pieces,
+        f"stores of {stores} bytes": set(stores) == (pieces if role == "adamw" else {16}),
         f"{in_flight:.0f} bytes in flight": in_flight >= 2 * NEEDED_IN_FLIGHT,
         f"{len(loop)} instructions for {elements} elements": load_on_the_cores < 1,
     }
@@ -78,7 +80,8 @@ def test_the_kernels_keep_the_memory_busy(target, tmp_path):
         kernels = compiled_by_nvrtc(tmp_path)
     else:
         kernels = compiled(ROOT / "cuda/kernels.cu", target, tmp_path)
-    assert {"sum_BF16_F32_F32", "pack_F32_BF16", "pack_BYTE_BYTE", "adamw_BF16"} <= set(TYPED)
+    assert {"sum_BF16_F32_F32", "pack_F32_BF16", "adamw_BF16_BF16_BF16"} <= set(TYPED)
+    assert "pack_BYTE_BYTE" in TYPED
     faults = [fault for name in TYPED for fault in faults_of(name, kernels[f"fsdpc_{name}"])]
     faults += [f"{name}: uses the stack" for name, k in kernels.items() if k.uses_the_stack]
     # Such a load is for memory that the kernel never writes, and a sum may be in place.

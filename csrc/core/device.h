@@ -81,8 +81,21 @@ typedef struct fsdpc_adamw {
     bool maximize;
 } fsdpc_adamw;
 
+// Where a run lies in the model, which with its step decides how it is rounded. Its value i is
+// value `first + i + i / width * gap` of the whole parameter, modulo 2^32.
+typedef struct fsdpc_place {
+    uint32_t parameter; // a number that is the same on every rank
+    uint32_t first, gap;
+    int64_t width; // above 0, unless `gap` is 0
+} fsdpc_place;
+
 // One parameter: arrays of `count` values that overlap nothing else in the table. The step runs in
-// fp32, or in fp64 for fp64 values, and rounds once when it stores. cpu/adamw.c has the formula.
+// fp32, or in fp64 for fp64 values, and rounds once when it stores: to 16 bits, stochastically.
+// cpu/adamw.c has the formula.
+//
+// The three dtypes are real, and equal unless the parameter has 16 bits. Then its moments are bf16,
+// since fp16 cannot hold the squares of its own values, or fp32. Its gradient is fp32, or beside
+// bf16 moments may have the parameter's dtype.
 typedef struct fsdpc_adamw_run {
     void *param;
     const void *grad;
@@ -90,7 +103,8 @@ typedef struct fsdpc_adamw_run {
     void *peak;          // the largest `square` so far, for AMSGrad; otherwise NULL
     float *step;         // the steps taken, which grows by one even if `count` is 0
     int64_t count;
-    fsdpc_dtype dtype; // a real one
+    fsdpc_dtype dtype, grad_dtype, moment_dtype;
+    fsdpc_place place;
 } fsdpc_adamw_run;
 
 // The streams on which a device communicates beside compute. The replicas have their own, so that

@@ -127,44 +127,77 @@ static bool borrow_reals(fsdpc_py_device *self, PyObject *tensor, const char *na
            casts(view->dtype, view->dtype);
 }
 
-enum { PARAM, GRAD, MEAN, SQUARE, PEAK, STEP, COLUMNS };
+enum { PARAM, GRAD, MEAN, SQUARE, PEAK, STEP, PLACE, COLUMNS };
 enum { WARM_ROWS = 8 };
+
+// The dtypes that the kernels take beside the parameter's, nearest to those that were found.
+static void choose_dtypes(fsdpc_dtype param, fsdpc_dtype *grad, fsdpc_dtype *moments) {
+    if (param == FSDPC_BF16 || param == FSDPC_F16) {
+        *moments = *moments == FSDPC_F32 ? FSDPC_F32 : FSDPC_BF16;
+        *grad = *grad == FSDPC_F32 || *moments == FSDPC_F32 ? FSDPC_F32 : param;
+    } else {
+        *grad = *moments = param == FSDPC_C32 ? FSDPC_C64 : param;
+    }
+}
+
+static bool read_place(PyObject *object, int parts, fsdpc_place *place) {
+    unsigned parameter, first, gap; // "I" takes any integer, modulo 2^32
+    long long width;
+    if (!PyArg_Parse(object, "(IILI)", &parameter, &first, &width, &gap))
+        return false;
+    if (gap != 0 && (width <= 0 || width > INT64_MAX / 2)) {
+        PyErr_Format(PyExc_ValueError, "rows with gaps cannot be %lld wide", width);
+        return false;
+    }
+    *place = (fsdpc_place){parameter, first * parts, gap * parts, gap ? width * parts : 0};
+    return true;
+}
 
 static bool borrow_run(fsdpc_py_device *self, PyObject *const *columns, Py_ssize_t i,
                        fsdpc_adamw_run *run) {
     static const char *const names[] = {"parameter", "gradient", "exp_avg", "exp_avg_sq",
                                         "max_exp_avg_sq"};
-    fsdpc_view param, view;
-    if (!borrow_reals(self, PyTuple_GET_ITEM(columns[PARAM], i), names[PARAM], &param))
+    const int arrays = PyTuple_GET_SIZE(columns[PEAK]) > 0 ? PEAK + 1 : PEAK;
+    fsdpc_view views[PEAK + 1];
+    const fsdpc_view *param = &views[PARAM];
+    if (!borrow_reals(self, PyTuple_GET_ITEM(columns[PARAM], i), names[PARAM], &views[PARAM]))
         return false;
-    void *data[STEP] = {0};
-    for (int c = GRAD; c < STEP && PyTuple_GET_SIZE(columns[c]) > 0; c++) {
+    for (int c = GRAD; c < arrays; c++)
         if (!fsdpc_py_borrow_values(PyTuple_GET_ITEM(columns[c], i), self->device, "the", names[c],
-                                    &view) ||
-            !fsdpc_py_expect(&view, param.dtype, param.shape, param.ndim, "the", names[c]))
+                                    &views[c]))
             return false;
-        data[c] = view.data;
-    }
+    fsdpc_dtype grad = views[GRAD].dtype, moments = views[MEAN].dtype;
+    choose_dtypes(param->dtype, &grad, &moments);
+    for (int c = GRAD; c < arrays; c++)
+        if (!fsdpc_py_expect(&views[c], c == GRAD ? grad : moments, param->shape, param->ndim,
+                             "the", names[c]))
+            return false;
+    const int parts = fsdpc_dtype_parts(param->dtype);
     *run = (fsdpc_adamw_run){
-        .param = param.data,
-        .grad = data[GRAD],
-        .mean = data[MEAN],
-        .square = data[SQUARE],
-        .peak = data[PEAK],
+        .param = param->data,
+        .grad = views[GRAD].data,
+        .mean = views[MEAN].data,
+        .square = views[SQUARE].data,
+        .peak = arrays > PEAK ? views[PEAK].data : NULL,
         .step = borrow_number(self, PyTuple_GET_ITEM(columns[STEP], i), FSDPC_F32, "step"),
-        .count = param.numel * fsdpc_dtype_parts(param.dtype),
-        .dtype = fsdpc_dtypes[param.dtype].part,
+        .count = param->numel * parts,
+        .dtype = fsdpc_dtypes[param->dtype].part,
+        .grad_dtype = fsdpc_dtypes[grad].part,
+        .moment_dtype = fsdpc_dtypes[moments].part,
+        .place = {.parameter = (uint32_t)i},
     };
-    return run->step != NULL;
+    return run->step && (PyTuple_GET_SIZE(columns[PLACE]) == 0 ||
+                         read_place(PyTuple_GET_ITEM(columns[PLACE], i), parts, &run->place));
 }
 
 static PyObject *adamw(fsdpc_py_device *self, PyObject *args) {
     PyObject *columns[COLUMNS], *lr, *beta1, *beta2, *skip;
     fsdpc_adamw settings = {0};
     int maximize;
-    if (!PyArg_ParseTuple(args, "OOOOOOOOOddpO", &columns[PARAM], &columns[GRAD], &columns[MEAN],
-                          &columns[SQUARE], &columns[PEAK], &columns[STEP], &lr, &beta1, &beta2,
-                          &settings.eps, &settings.weight_decay, &maximize, &skip) ||
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOOddpO", &columns[PARAM], &columns[GRAD], &columns[MEAN],
+                          &columns[SQUARE], &columns[PEAK], &columns[STEP], &columns[PLACE], &lr,
+                          &beta1, &beta2, &settings.eps, &settings.weight_decay, &maximize,
+                          &skip) ||
         !read_number(self, lr, "learning rate", &settings.lr) ||
         !read_number(self, beta1, "first beta", &settings.beta1) ||
         !read_number(self, beta2, "second beta", &settings.beta2) ||
@@ -177,13 +210,13 @@ static PyObject *adamw(fsdpc_py_device *self, PyObject *args) {
             return PyErr_Format(PyExc_TypeError, "the tensors must come in tuples");
         Py_ssize_t size = PyTuple_GET_SIZE(columns[c]);
         count = c == PARAM ? size : count;
-        if (size != count && (c != PEAK || size != 0))
+        if (size != count && ((c != PEAK && c != PLACE) || size != 0))
             return PyErr_Format(PyExc_ValueError, "each parameter needs one tensor of each kind");
     }
     fsdpc_adamw_run *runs = fsdpc_py_array(count, sizeof *runs);
     bool ok = runs != NULL;
     for (Py_ssize_t i = 0; ok && i < count; i++) {
-        for (int c = 0; c < COLUMNS && i % WARM_ROWS == 0; c++)
+        for (int c = 0; c <= STEP && i % WARM_ROWS == 0; c++)
             if (PyTuple_GET_SIZE(columns[c]) > 0)
                 fsdpc_py_warm(&PyTuple_GET_ITEM(columns[c], i), Py_MIN(WARM_ROWS, count - i));
         ok = borrow_run(self, columns, i, &runs[i]);

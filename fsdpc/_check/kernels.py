@@ -53,7 +53,9 @@ def _accumulate(device: _C.Device, target: Tensor, source: Tensor, step: Tensor)
 
 def _adamw(device: _C.Device, *arrays: Tensor) -> None:
     param, grad, mean, square, step = ((array,) for array in arrays)
-    device.adamw(param, grad, mean, square, (), step, 1e-3, 0.875, 0.96875, 1e-8, 0.1, False, 0.0)
+    settings = 1e-3, 0.875, 0.96875, 1e-8, 0.1, False, 0.0
+    place = 3, 1000, 2048, 6144  # a quarter of the columns
+    device.adamw(param, grad, mean, square, (), step, (place,), *settings)
 
 
 def _widen_in_torch(target: Tensor, source: Tensor) -> None:

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from fsdpc._compat.dtensors import same_sharding
 
@@ -49,6 +50,30 @@ def sharded_alike(params: Sequence[Any], tensors: Sequence[Any]) -> bool:
         ):
             return False
     return True
+
+
+def spec_of(tensor: DTensor) -> object:
+    """An object that is replaced whenever the tensor's shape or sharding changes."""
+    return tensor._spec
+
+
+def box_of(tensor: DTensor) -> tuple[list[int], list[int]]:
+    """Where this rank's part starts in each dimension, and its sizes.
+
+    Torch's own function reads indices back from the default device, for which the host would wait.
+    """
+    mesh, placements = tensor.device_mesh, tensor.placements
+    starts, sizes = [0] * tensor.ndim, list(tensor.shape)
+    strided = [i for i, each in enumerate(placements) if isinstance(each, _StridedShard)]
+    plain = [i for i, each in enumerate(placements) if isinstance(each, Shard) and i not in strided]
+    coordinate = mesh.get_coordinate() or [0] * mesh.ndim
+    for i in plain + strided:  # a strided shard cuts what the others have left
+        dim = cast(Shard, placements[i]).dim
+        chunk = -(-sizes[dim] // mesh.size(i))
+        skipped = min(chunk * coordinate[i], sizes[dim])
+        starts[dim] += skipped
+        sizes[dim] = min(chunk, sizes[dim] - skipped)
+    return starts, sizes
 
 
 def norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> torch.Tensor:

@@ -9,7 +9,8 @@
 
 #define DECLARE_PACK(From, To) void fsdpc_pack_##From##_##To(fsdpc_cuda_table);
 #define DECLARE_SUM(From, Reduce, To) void fsdpc_sum_##From##_##Reduce##_##To(fsdpc_cuda_table);
-#define DECLARE_ADAMW(Type) void fsdpc_adamw_##Type(fsdpc_cuda_adamw);
+#define DECLARE_ADAMW(Param, Grad, Moment)                                                         \
+    void fsdpc_adamw_##Param##_##Grad##_##Moment(fsdpc_cuda_adamw);
 
 extern "C" {
 FSDPC_PACK_KERNELS(DECLARE_PACK)
@@ -144,7 +145,8 @@ bool rows_of_advance(const Table &any, std::vector<Row> &rows) {
     return true;
 }
 
-template <int TYPE> bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
+template <int PARAM, int GRAD, int MOMENT>
+bool rows_of_adamw(const Table &any, std::vector<Row> &rows) {
     const fsdpc_cuda_adamw &table = any.adamw;
     if (table.count < 1 || table.count > FSDPC_CUDA_ADAMW_RUNS)
         return false;
@@ -157,9 +159,10 @@ template <int TYPE> bool rows_of_adamw(const Table &any, std::vector<Row> &rows)
         if (run.count == 0)
             continue;
         Row &next = rows.emplace_back(run.end - first);
-        for (char *array : {run.param, run.mean, run.square, run.peak})
-            next.add(array, run.count * SIZES[TYPE], true, true);
-        next.add(run.grad, run.count * SIZES[TYPE], true, false);
+        next.add(run.param, run.count * SIZES[PARAM], true, true);
+        for (char *array : {run.mean, run.square, run.peak})
+            next.add(array, run.count * SIZES[MOMENT], true, true);
+        next.add(run.grad, run.count * SIZES[GRAD], true, false);
         next.add(run.step, sizeof(float), true, false);
         for (const fsdpc_cuda_number &number : {table.lr, table.beta1, table.beta2, table.skip})
             next.add(number.at, sizeof(double), true, false);
@@ -172,7 +175,9 @@ template <int TYPE> bool rows_of_adamw(const Table &any, std::vector<Row> &rows)
      read_rows},
 #define PACK(From, To) ENTRY(fsdpc_pack_##From##_##To, "pack", runs, rows_of_runs)
 #define SUM(From, Reduce, To) ENTRY(fsdpc_sum_##From##_##Reduce##_##To, "sum", runs, rows_of_runs)
-#define ADAMW(Type) ENTRY(fsdpc_adamw_##Type, "adamw", adamw, rows_of_adamw<FSDPC_CUDA_##Type>)
+#define ADAMW(Param, Grad, Moment)                                                                 \
+    ENTRY(fsdpc_adamw_##Param##_##Grad##_##Moment, "adamw", adamw,                                 \
+          (rows_of_adamw<FSDPC_CUDA_##Param, FSDPC_CUDA_##Grad, FSDPC_CUDA_##Moment>))
 
 // clang-format off
 const Kernel KERNELS[] = {

@@ -16,7 +16,7 @@ from torch.optim.adamw import adamw as torch_adamw
 from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
-from fsdpc._compat.optimizers import box_of, divide, locals_of, sharded_alike, spec_of
+from fsdpc._compat.optimizers import box_of, divide, has_values, locals_of, sharded_alike, spec_of
 from fsdpc._tensors import PLAIN, by_kind, check_plain
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -116,23 +116,34 @@ class Batch:
 
     # ---- Stepping
 
-    def unscale(self, scale: Tensor) -> None:
-        """Divide the gradients in place, as a scaler does for other optimizers."""
-        grads = locals_of(self._grads)
-        moved = [new for new, old in zip(self._columns[1], grads, strict=True) if new is not old]
-        unique = {id(grad): grad for grad in (*grads, *moved)}.values()
-        for (device, _), alike in by_kind(unique).items():
-            divide(alike, scale.reshape(()).to(device))
-
-    def step(self, skip: Tensor | float) -> None:
+    def step(self, skip: Tensor | float, scale: Tensor | None) -> None:
+        """`scale` is the factor that a scaler has left in the gradients."""
         if not self._params:
             return
-        if not self._step_at_once(skip):
-            self._step_with_care(skip)
+        if scale is not None and torch.float16 in map(_dtype_of, self._columns[1]):
+            self._step_with_care(skip, scale)  # unscaled in place, small gradients would be zero
+            self._unscale(scale)
+        else:
+            if scale is not None:
+                self._unscale(scale)
+            if not self._step_at_once(skip):
+                self._step_with_care(skip)
         shards, _, *moments = self._columns
         torch.autograd.graph.increment_version(
             [*self._written, *shards, *itertools.chain(*moments), *self._steps]
         )
+
+    def _unscale(self, scale: Tensor) -> None:
+        """Divide the gradients in place, as a scaler does for other optimizers."""
+        grads = locals_of(self._grads)
+        moved = [new for new, old in zip(self._columns[1], grads, strict=True) if new is not old]
+        unique = {id(grad): grad for grad in (*grads, *moved)}.values()
+        for (device, dtype), alike in by_kind(unique).items():
+            if dtype == torch.float16:  # which may not hold the scale
+                for grad in alike:
+                    grad.copy_(_unscaled(grad, scale))
+            else:
+                divide(alike, scale.reshape(()).to(device))
 
     def _step_at_once(self, skip: Tensor | float) -> bool:
         """Step all in one call if the engine can take every tensor as it lies."""
@@ -155,7 +166,7 @@ class Batch:
             return False
         return True
 
-    def _step_with_care(self, skip: Tensor | float) -> None:
+    def _step_with_care(self, skip: Tensor | float, scale: Tensor | None = None) -> None:
         """Check everything first. Then copy what does not fit, for one parameter at a time."""
         rows = list(zip(*self._columns, strict=True))
         for param, state, row in zip(self._params, self._states, rows, strict=True):
@@ -169,14 +180,15 @@ class Batch:
         places = self._places or [(0, 0, 0, 0)] * len(rows)
         together: dict[torch.device, dict[int, tuple[Any, ...]]] = {}
         for row, step, place in zip(rows, self._steps, places, strict=True):
-            device = row[0].device
+            if scale is not None:
+                row = (row[0], _unscaled(row[1], scale), *row[2:])
             if not _suits_kernels(row):
                 self._step_in_torch(row, step, skip)
                 continue
             views, dense = _dense(row)
             fits = all(view is copy for view, copy in zip(views, dense, strict=True))
-            if fits and id(row[0]) not in together.setdefault(device, {}):
-                together[device][id(row[0])] = (*dense, step, place)
+            if fits and scale is None and id(row[0]) not in together.setdefault(step.device, {}):
+                together[step.device][id(row[0])] = (*dense, step, place)
                 continue
             self._launch([(tensor,) for tensor in dense], (step,), (place,), skip)
             for i, (view, copy) in enumerate(zip(views, dense, strict=True)):
@@ -226,8 +238,7 @@ class Batch:
         if skip:
             return
         group = self._group
-        moments = [m if m.dtype == row[0].dtype else m.to(row[0].dtype) for m in row[2:]]
-        shards, grads, means, squares, peaks = [*([t] for t in (*row[:2], *moments)), []][:5]
+        shards, grads, means, squares, peaks = [*([t] for t in row), []][:5]
         torch_adamw(
             shards,
             grads,
@@ -240,9 +251,6 @@ class Batch:
             beta2=group["betas"][1],
             **{key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")},
         )
-        for kept, stepped in zip(row[2:], moments, strict=True):
-            if kept is not stepped:
-                kept.copy_(stepped)
 
     # ---- Errors
 
@@ -282,7 +290,7 @@ def _setting(value: Any, device: torch.device) -> Tensor | float:
 
 def _as_step(step: Any, shard: Tensor) -> Tensor:
     """The kernels read it beside the shard, and torch on the host."""
-    device = shard.device if type(shard) in PLAIN and has_kernels(shard.device) else "cpu"
+    device = _kernel_device(shard) if _suits_kernels([shard]) else "cpu"
     (step,) = locals_of([step])
     if not isinstance(step, Tensor):
         return torch.tensor(step, dtype=torch.float32, device=device)
@@ -294,8 +302,20 @@ def _like(param: Tensor, local: Tensor) -> Tensor:
     return dtensors.wrap_gradient(param, local) if isinstance(param, DTensor) else local
 
 
+def _unscaled(grad: Tensor, scale: Tensor) -> Tensor:
+    wide = grad.float() if grad.dtype == torch.float16 else grad
+    return wide / scale.reshape(()).to(grad.device)
+
+
 def _suits_kernels(row: Sequence[Tensor]) -> bool:
+    """Torch would round 16 bits to nearest, so those are worth a plain copy, on any device."""
+    if row[0].dtype in _NARROW:
+        return has_values(row[0])
     return PLAIN.issuperset(map(type, row)) and has_kernels(row[0].device)
+
+
+def _kernel_device(shard: Tensor) -> torch.device:
+    return shard.device if has_kernels(shard.device) else torch.device("cpu")
 
 
 def _dense(row: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -308,9 +328,16 @@ def _dense(row: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     if not shard.is_contiguous() and shard.dtype not in _NARROW:
         order = sorted(range(shard.ndim), key=shard.stride, reverse=True)
         views = [tensor.permute(order) for tensor in row]
-    dtypes = _stepped_dtypes(row)
-    moved = [view.to(shard.device, dtypes[min(i, 2)]) for i, view in enumerate(views)]
-    return views, [tensor.resolve_conj().resolve_neg().contiguous() for tensor in moved]
+    device, dtypes = _kernel_device(shard), _stepped_dtypes(row)
+    return views, [_plain(view, device, dtypes[min(i, 2)]) for i, view in enumerate(views)]
+
+
+def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if type(tensor) in PLAIN:
+        return tensor.to(device, dtype).resolve_conj().resolve_neg().contiguous()
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    values.copy_(tensor)
+    return values.to(device, dtype)
 
 
 # ---- Parameters of 16 bits

@@ -60,9 +60,7 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
                 first += len(group["params"])
             skip, scale = self._agree_to_skip(), getattr(self, "grad_scale", None)
             for batch in batches:
-                if scale is not None:
-                    batch.unscale(scale)
-                batch.step(skip)
+                batch.step(skip, scale)
         return loss
 
     def _agree_to_skip(self) -> torch.Tensor | float:

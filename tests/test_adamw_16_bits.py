@@ -12,10 +12,13 @@ from optimized import Bag, assert_part_of, local, mesh_of, plain, sharded, sprea
 from oracle import BF16, FP16, FP32, FP64
 from ranks import on_ranks, run_ranks
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fsdpc
+from fsdpc import _adamw
 from fsdpc.optim import AdamW
 
 on_devices = pytest.mark.backends("shm", "double-nccl", "cuda")
@@ -208,6 +211,59 @@ def test_the_layout_in_memory_and_a_wider_gradient_change_no_bit(rank, world):
                 optimizer.step()
             results.append([param, *optimizer.state[param].values()])
         assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+@in_both_dtypes
+def test_a_tensor_subclass_gets_the_bits_of_a_plain_tensor(dtype):
+    whole = plain(100, dtype=dtype)
+    both = nn.Parameter(TwoTensor(whole.detach().clone(), whole.detach().clone()))
+    whole.grad = torch.randn_like(whole) * 1e-4
+    both.grad = TwoTensor(whole.grad.clone(), whole.grad.clone())
+    for optimizer in [AdamW([both]), AdamW([whole])] * 3:
+        optimizer.step()
+    assert torch.equal(both.a, whole) and torch.equal(both.b, whole)
+
+
+@on_devices
+@on_ranks(1)
+def test_a_device_without_kernels_gets_the_same_bits(rank, world):
+    values = torch.randn(100, dtype=FP16)
+    usual, other = (AdamW([nn.Parameter(values.clone())]) for _ in range(2))
+    take_steps(usual, range(3), size=1e-4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_adamw, "has_kernels", lambda device: False)
+        take_steps(other, range(3), size=1e-4)
+    assert torch.equal(usual.param_groups[0]["params"][0], other.param_groups[0]["params"][0])
+
+
+@pytest.mark.parametrize("mode", [torch.device("meta"), FakeTensorMode()], ids=["meta", "fake"])
+def test_parameters_without_values_can_be_stepped(mode):
+    with mode:
+        param = filled(1.5, BF16)
+        param.grad = torch.ones_like(param)
+    optimizer = AdamW([param])
+    optimizer.step()
+    assert optimizer.state[param]["step"] == 1
+
+
+@on_devices
+@on_ranks(2)
+def test_a_scaler_keeps_the_gradients_that_fp16_holds_only_when_scaled(rank, world):
+    scale = 2.0**20
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=scale)
+    scaler.scale(torch.ones(()))
+    params = sharded(FP16) + sharded(FP32)
+    wholes = [nn.Parameter(param.full_tensor().detach().clone()) for param in params]
+    for param, whole in zip(params, wholes, strict=True):
+        scaled = (torch.randn(param.shape) * 0.01).to(param.dtype)
+        param.grad, whole.grad_dtype = spread_like(param, scaled.clone()), FP32
+        whole.grad = scaled.float() / scale
+    optimizer, unscaled = AdamW(params, lr=0.1), AdamW(wholes, lr=0.1)
+    scaler.step(optimizer)
+    unscaled.step()
+    assert_same_bits(optimizer, unscaled)
+    for param, whole in zip(params, wholes, strict=True):
+        assert_part_of(param.grad, whole.grad.to(param.dtype), **EXACTLY)
 
 
 def test_a_parameter_without_a_gradient_does_not_change_the_others_noise():

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, cast
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -50,6 +51,10 @@ def sharded_alike(params: Sequence[Any], tensors: Sequence[Any]) -> bool:
         ):
             return False
     return True
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 def spec_of(tensor: DTensor) -> object:

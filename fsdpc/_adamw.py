@@ -363,18 +363,21 @@ def _stepped_dtypes(row: Sequence[Tensor]) -> tuple[torch.dtype, torch.dtype, to
 
 
 @contextlib.contextmanager
-def keeping_the_range_of_moments(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Around `load_state_dict`, which casts the moments of an fp16 parameter to fp16."""
+def keeping_moments_exact(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Around `load_state_dict`, which rounds the moments of a 16-bit parameter to its dtype."""
     loaded: dict[str, Any] = {}
 
     def recast(_: object) -> None:
         numbers = [number for group in loaded["param_groups"] for number in group["params"]]
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for number, param in zip(numbers, params, strict=True):
+            if param.dtype not in _NARROW:
+                continue
             (shard,) = locals_of([param])
-            if (dtype := _moment_dtype(shard)) != shard.dtype:
-                for key, moment in loaded["state"].get(number, {}).items():
-                    if key in _MOMENTS and isinstance(moment, Tensor):
+            for key, moment in loaded["state"].get(number, {}).items():
+                if key in _MOMENTS and isinstance(moment, Tensor):
+                    dtype = _moment_dtype(shard) if moment.dtype in _NARROW else moment.dtype
+                    if dtype != shard.dtype:
                         optimizer.state[param][key] = moment.to(shard.device, dtype)
 
     with (

@@ -38,7 +38,7 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what this optimizer or torch's saved: `optimizer.load_state_dict(saved)`."""
-        with _adamw.keeping_the_range_of_moments(self):
+        with _adamw.keeping_moments_exact(self):
             super().load_state_dict(state_dict)
 
     @functools.cached_property

@@ -347,6 +347,19 @@ def test_a_loaded_state_dict_continues_with_the_same_bits(rank, world, dtype):
         assert_same_bits(optimizer, unbroken)
 
 
+@in_both_dtypes
+def test_fp32_moments_stay_fp32_through_a_state_dict(dtype):
+    model = nn.Linear(9, 7)
+    unbroken = AdamW(model.parameters())
+    take_steps(unbroken, range(2))
+    resumed = AdamW(copy.deepcopy(model.to(dtype)).parameters())
+    resumed.load_state_dict(copy.deepcopy(unbroken.state_dict()))
+    for optimizer in unbroken, resumed:
+        take_steps(optimizer, range(2, 4))
+    assert_same_bits(resumed, unbroken)
+    assert {state["exp_avg_sq"].dtype for state in resumed.state.values()} == {FP32}
+
+
 def test_the_state_of_an_fp16_parameter_passes_to_and_from_torchs_adamw():
     param = plain(50, dtype=FP16)
     optimizer = AdamW([param], eps=1e-3)

@@ -49,8 +49,9 @@ class Batch:
         self._keys = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
         with _compat.quick_attributes():
             grads = [*map(_grad_of, group["params"])]
-        self._params = [p for p, g in zip(group["params"], grads, strict=True) if g is not None]
-        self._grads = [grad for grad in grads if grad is not None]
+        self._params, self._grads = group["params"], [grad for grad in grads if grad is not None]
+        if len(self._grads) < len(grads):
+            self._params = [p for p, g in zip(self._params, grads, strict=True) if g is not None]
         self._states = [state[param] for param in self._params]
         self._columns = [locals_of(self._params), locals_of(self._placed_grads())]
         try:

@@ -169,6 +169,9 @@ class Packer:
     def forget(self) -> None:
         self._unsynced.clear()
 
+    def forget_one(self, index: int) -> None:
+        self._unsynced.pop(index, None)
+
     @torch.no_grad()
     def apply(
         self,

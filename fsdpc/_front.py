@@ -7,6 +7,7 @@ looks in an instance's `__dict__` first. After `unshard()` they are lent *openly
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -60,7 +61,11 @@ class Front:
             leaf = leaves[slot.index]
             if type(leaf) is Leaf:
                 leaf.__dict__.setdefault(KEY, slot.loan)
-            if not openly and slot.table.get(slot.key) is slot.shard and (module := slot.module()) is not None:
+            if (
+                not openly
+                and slot.table.get(slot.key) is slot.shard
+                and (module := slot.module()) is not None
+            ):
                 module.__dict__[slot.key] = leaf
         if openly:
             self.is_open = True
@@ -73,9 +78,12 @@ class Front:
             for slot in shards.slots:
                 if (module := slot.module()) is not None:
                     module.__dict__.pop(slot.key, None)
-        elif not self.is_shown:
+            with _compat.quick_attributes():
+                written = shards.roster.come_back(self.leaves, shards.trainable)
+        elif self.is_shown:
+            written = shards.roster.come_back(self.leaves, shards.trainable)
+        else:
             return
-        written = shards.roster.come_back(self.leaves, shards.trainable)
         self.is_shown = self.is_lent = self.is_open = False
         if written or self.touches:
             self._keep_writes(written or [])
@@ -83,16 +91,16 @@ class Front:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """The modules have their shards for a while."""
-        shown, lent, openly, shards = self.is_shown, self.is_lent, self.is_open, self._shards
+        shown, lent, openly = self.is_shown, self.is_lent, self.is_open
         self.recall()
         try:
             yield
         finally:
             group = self._group
             if (shown or lent) and group.core.gathered and group.has_leaves():
-                with _compat.quick_attributes():
-                    shards.roster.ready(self.leaves, shards.trainable)
-                self.show(self.leaves) if shown else self.lend(openly)
+                self.show(self.leaves)
+                if lent:
+                    self.lend(openly)
 
     def forget_copy(self) -> None:
         self.awaits_backward = self.was_swapped = False
@@ -102,15 +110,18 @@ class Front:
 
     def _keep_writes(self, written: list[Any]) -> None:
         """Collective, if there were any."""
-        touches, self.touches[:] = list(self.touches), []
+        shards, touches, self.touches[:] = self._shards, list(self.touches), []
         with _compat.quick_attributes(), torch.inference_mode(False):
+            shards.roster.ready(self.leaves, [leaf.requires_grad for leaf in self.leaves])
             written += [leaf for leaf, alias in touches if alias is None or _compat.version(alias)]
             ids = set(map(id, written))
-            if mine := [i for i, leaf in enumerate(self.leaves) if id(leaf) in ids]:
-                what = f"{self._shards.names[mine[0]]} was written in forward, so keeping that"
-                for index in self._group.union(mine, what):
+            if any(mine := [id(leaf) in ids for leaf in self.leaves]):
+                name = self._shards.names[mine.index(True)]
+                found = self._group.on_any_rank(
+                    mine, f"{name} was written in forward, so keeping that"
+                )
+                for index in itertools.compress(range(len(mine)), found):
                     self._keep_write(index)
-            self._shards.roster.ready(self.leaves, [leaf.requires_grad for leaf in self.leaves])
 
     def _keep_write(self, index: int) -> None:
         group, shards, leaf = self._group, self._shards, self.leaves[index]
@@ -140,12 +151,16 @@ class Front:
 
     # ---- Writes to the shards. The callers have switched `__torch_function__` off.
 
-    def _stamp(self, index: int) -> tuple[int, int, int]:
+    def stamp(self, index: int) -> tuple[int, int, int]:
         local = local_of(shard := self._shards.params[index])
-        return _compat.version(shard), 0 if local.is_inference() else _compat.version(local), id(local)
+        return (
+            _compat.version(shard),
+            0 if local.is_inference() else _compat.version(local),
+            id(local),
+        )
 
     def _is_current(self, index: int) -> bool:
-        shards, stamp = self._shards, self._stamp(index)
+        shards, stamp = self._shards, self.stamp(index)
         return self._refilled.get(index) == stamp or (
             not shards.is_outdated and shards.roster.noted(index) == stamp[:2]
         )
@@ -165,7 +180,7 @@ class Front:
         self._group.meet(f"{slot.name} was written, so using its whole value")
         with torch.inference_mode(False):
             values_of(self._group.leaves[slot.index]).copy_(_values.joined(slot.shard))
-        self._refilled[slot.index] = self._stamp(slot.index)
+        self._refilled[slot.index] = self.stamp(slot.index)
 
     def serves(self, slot: Slot, leaf: torch.Tensor) -> bool:
         """Whether a lent parameter can stand for its shard. Collective, if that was written."""
@@ -176,13 +191,17 @@ class Front:
             and leaf.requires_grad == slot.shard.requires_grad
         ):
             return False
-        if not self._is_current(slot.index) or (slot.index in self.exposed and self._differs(slot.index)):
+        if not self._is_current(slot.index) or (
+            slot.index in self.exposed and self._differs(slot.index)
+        ):
             self._refill(slot)
         return True
 
     def follow_write(self, slot: Slot) -> None:
         """Collective, if a forward or a backward may read the copy before it is looked at again."""
-        if (self.was_swapped or (self.is_shown and not _compat.in_backward())) and self._is_filled(slot):
+        if (self.was_swapped or (self.is_shown and not _compat.in_backward())) and self._is_filled(
+            slot
+        ):
             self._refill(slot)
 
     def _differs(self, index: int) -> bool:

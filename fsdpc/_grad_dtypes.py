@@ -1,5 +1,6 @@
 """The dtypes that a gradient has on its way from autograd, through the reduction, to the shard."""
 
+import bisect
 import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -59,6 +60,10 @@ class Arrivals:
 
     def forget(self) -> None:
         self._masks = [0] * len(self.indices)
+
+    def forget_one(self, index: int) -> None:
+        if (place := bisect.bisect(self.indices, index) - 1) >= 0 and self.indices[place] == index:
+            self._masks[place] = 0
 
     def note(self, gradients: Sequence[torch.Tensor | None]) -> None:
         for place, index in enumerate(self.indices):

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from fsdpc import _C, _compat, _values
 from fsdpc._collectives import Collectives, CustomReplicas, InputFunction, Packer, ResultHook
+from fsdpc._compat.gradients import run_hooks
 from fsdpc._front import Front
 from fsdpc._gathered import Gathered, Memory
 from fsdpc._grad_dtypes import Arrivals
@@ -82,6 +83,7 @@ class Group:
         self.open_uses = 0  # by forwards that backward has yet to pass
         self._is_early = False  # the open reduction is not the last of its backward
         self._held: dict[int, torch.Tensor] = {}  # the results of such ones, for the hook
+        self._due_hooks: dict[int, Any] = {}  # the shards that such ones have given a gradient
         self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
         self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
         self._has_free_gradients = False
@@ -212,14 +214,15 @@ class Group:
         self.connect()
         self.ranks.meet(what)
 
-    def union(self, mine: list[int], what: str) -> list[int]:
-        """Collective, replicas included. The numbers that any rank has."""
+    def on_any_rank(self, flags: list[bool], what: str) -> list[bool]:
+        """Collective, replicas included."""
         self.connect()
         for ranks in self.all_ranks():
-            ranks.meet(what)
-            lists = ranks.peers.exchange_text(" ".join(map(str, mine)))
-            mine = sorted(set(map(int, " ".join(lists).split())))
-        return mine
+            if ranks.world > 1 and flags:
+                ranks.meet(what)
+                every = ranks.peers.exchange(_C.SETUP_LANE, bytes(flags), True)
+                flags = [any(every[i :: len(flags)]) for i in range(len(flags))]
+        return flags
 
     # ---- Gathering
 
@@ -251,7 +254,9 @@ class Group:
         """If a gather is `starting`, give the engine what it reads. Returns what it fills."""
         shards = self.shards
         if self.memory is None or self.memory.layout is not shards.layout:
-            memory = Gathered(shards.layout, self.data.device, self._on_gradient, self.front.touches)
+            memory = Gathered(
+                shards.layout, self.data.device, self._on_gradient, self.front.touches
+            )
             self.memory, self.leaves = memory, memory.params
             self._follow_shards()
         if starting and self.core.transient:
@@ -326,7 +331,8 @@ class Group:
             return None
         if not (core.gathered or core.gathering):
             self._prepare(_C.GATHER_FOR_BACKWARD)
-            shards.roster.ready(self.leaves, shards.trainable)
+            with _compat.quick_attributes():
+                shards.roster.ready(self.leaves, shards.trainable)
             self.reshard(until_backward=True)
         leaf = self.leaves[slot.index]
         if type(leaf) is not Leaf or not (leaf.requires_grad and self.has_leaves()):
@@ -344,7 +350,7 @@ class Group:
 
     def reduce_alone(self, slot: Slot, terms: list[torch.Tensor]) -> torch.Tensor | None:
         """Collective. The gradient of one shard, for `autograd.grad`."""
-        if not self.union([0] * len(terms), f"averaging the gradient of {slot.name}"):
+        if not self.on_any_rank([bool(terms)], f"averaging the gradient of {slot.name}")[0]:
             return None
         shard, leaf = slot.shard, self.leaves[slot.index]
         total = sum(terms[1:], terms[0]) if terms else torch.zeros_like(leaf)
@@ -402,7 +408,7 @@ class Group:
             return
         if not reducer.unfinished:
             earlier = shards.local_gradients()
-            shards.receive_gradients(
+            hooked = shards.receive_gradients(
                 _compat.profiled("reduce", self.name, reducer.finish_reduction, earlier)
             )
         else:
@@ -412,9 +418,18 @@ class Group:
             results = {index: imported(result) for index, result in reduced}
             if self._options.hook is not None:
                 results = self._through_hook(self._options.hook, results)
-            shards.add_gradients(results, self._arrived)
+            hooked = shards.add_gradients(results, self._arrived)
         if self._graphs:
             self._attach_graphs()
+        if hooked:
+            self._due_hooks.update((id(shard), shard) for shard in hooked)
+        if self._due_hooks and not self._is_early:
+            self.run_hooks()
+
+    def run_hooks(self) -> None:
+        """The shards' post-accumulate hooks run once in a backward, after its last reduction."""
+        due, self._due_hooks = self._due_hooks, {}
+        run_hooks(due.values())
 
     def _through_hook(
         self, hook: ResultHook, results: dict[int, torch.Tensor]
@@ -448,7 +463,7 @@ class Group:
             if kept is not None:
                 kept.forget()
         self.shards.roster.take_gradients(self.leaves)
-        self.open_uses, self._held, self._graphs = 0, {}, []
+        self.open_uses, self._held, self._due_hooks, self._graphs = 0, {}, {}, []
 
 
 def _hooked(gradient: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:

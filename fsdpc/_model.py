@@ -37,6 +37,7 @@ class Model:
         self.unfinalized: set[Unit] = set()  # manual ones, of which a backward has ended since
         self.finalizing: dict[Unit, list[Unit]] = {}  # with their units, until the wait
         self.optimizer_event: Any = None
+        self.is_training = False  # the last forward began with gradients enabled
         self.has_run = False  # a forward has begun at the root
         self.stream: Any = None  # on which the last forward began
         self.lead: Unit | None = None  # the unit whose call is the outermost of a running forward
@@ -45,7 +46,7 @@ class Model:
         self._backward: weakref.ref[_Backward] | None = None
         self._cleaning = threading.RLock()
         self._streams = torch.get_device_module(units[0].data.device)
-        watch(self)
+        watch(self.units)
 
     # ---- Forward
 
@@ -58,8 +59,8 @@ class Model:
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
+        self.is_training = training = torch.is_grad_enabled()
         if self.may_differ:
-            training = torch.is_grad_enabled()
             units = [unit for unit in self.units if not unit.is_suspended]
             done = [unify(group, training) for unit in units for group in unit.groups]
             self.may_differ = not all(done) or len(units) < len(self.units)

@@ -1,4 +1,4 @@
-"""Hooks on every optimizer's step, since version counters miss most optimizers' writes."""
+"""What must happen around every optimizer's step, every clipping and every `zero_grad`."""
 
 import functools
 import weakref
@@ -7,55 +7,58 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from fsdpc import _compat
+from fsdpc._across import combined
+from fsdpc._compat import clipping, optimizers
 from fsdpc._compat.adam import step_adam_locally
+from fsdpc._leaves import Leaf, slot_of_leaf
+from fsdpc._sharding import check_own_part
 from fsdpc._slots import Slot, has_fresh_gradient, holders_of, owner_of, successor_of
 
 if TYPE_CHECKING:
     from fsdpc._model import Model
+    from fsdpc._unit import Unit
 
-_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_units: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+# Those that may be in a backward, or hold gradients that have not reached the shards.
+unsettled: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
-def watch(model: "Model") -> None:
+def watch(units: Iterable["Unit"]) -> None:
     _register_hooks()
-    _models.add(model)
+    _units.update(units)
 
 
 @functools.cache
 def _register_hooks() -> None:
-    register_optimizer_step_pre_hook(_settle_backwards)
-    register_optimizer_step_pre_hook(_refuse_displaced_parameters)
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_drop_stale_copies)
     step_adam_locally(lambda param: owner_of(param) is not None)
+    clipping.before_clipping(_before_clipping)
+    optimizers.around_unscaling(_unscale)
+    optimizers.around_zero_grad(_zero_optimizer, _zero_module)
+    optimizers.before_loading(_check_state)
 
 
-def _live_units() -> list[Any]:
-    return [unit for model in list(_models) for unit in model.units if unit.model is model]
-
-
-def _slots_of_gathered() -> dict[int, Slot]:
-    """By id, where each gathered parameter belongs, also one that has been resharded since."""
-    found = {}
-    for group in (group for unit in _live_units() for group in unit.groups):
-        shards = group.shards
-        for params in group.leaves if group.has_leaves() else (), shards.stand_ins or ():
-            for param, slots in zip(params, shards.slots_of, strict=False):
-                found[id(param)] = slots[0]
-    return found
+def _slot_behind(param: torch.Tensor) -> Slot | None:
+    """That of a gathered parameter, whether a unit's own or one inside `gathered`."""
+    if type(param) is not nn.Parameter or not weakref.getweakrefcount(param):
+        return slot_of_leaf(param)
+    slot = successor_of(param)
+    return slot if slot is not None and slot.table.get(slot.key) is param else None
 
 
 def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
     """The same, but with shards in place of gathered parameters, of which two may share one."""
-    slots = _slots_of_gathered()
-    if slots.keys().isdisjoint(map(id, params)):
+    if not any(slots := [*map(_slot_behind, params)]):
         return params
-    shards = [slots[id(param)].shard if id(param) in slots else param for param in params]
+    shards = [p if slot is None else slot.shard for p, slot in zip(params, slots, strict=True)]
     return list({id(shard): shard for shard in shards}.values())
 
 
@@ -63,58 +66,141 @@ def _params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (param for group in optimizer.param_groups for param in group["params"])
 
 
-def _units_holding(params: Iterable[torch.Tensor]) -> set[Any]:
-    groups = {slot.group() for slot in holders_of(set(map(id, params)))}
-    return {group.unit() for group in groups if group is not None} - {None}
+def _units_holding(params: Iterable[torch.Tensor]) -> dict["Unit", None]:
+    """In the parameters' order, which is the same on every rank."""
+    groups = dict.fromkeys(slot.group() for slot in holders_of(dict.fromkeys(map(id, params))))
+    return dict.fromkeys(filter(None, (group.unit() for group in groups if group is not None)))
 
 
 def settle_gradients(params: Iterable[torch.Tensor], what: str) -> None:
-    """Only of these shards' own models: another may be in a backward on another thread."""
-    if not _compat.in_backward() and any(model.is_unsettled() for model in list(_models)):
+    """Give the shards all their gradients. Collective, if some have yet to be synced.
+
+    Only of these shards' own models: another may be in a backward on another thread.
+    """
+    if unsettled and not _compat.in_backward():
+        models: dict[Model, set[Unit]] = {}
         for unit in _units_holding(params):
             unit.model.discard_failed_backward()
             unit.model.refuse_while_finalizing(unit, what)
+            models.setdefault(unit.model, set()).add(unit)
+        for model, units in models.items():
+            model.sync(units)
 
 
 @_compat.hide_from_compiler
-def _settle_backwards(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    settle_gradients(_params_of(optimizer), "an optimizer step")
+def _before_clipping(params: Any) -> Any:
+    if not unsettled or isinstance(params, torch.Tensor):
+        return params
+    listed = list(params)
+    settle_gradients(shards_behind(listed), "clipping")
+    return listed or params
 
 
 @_compat.hide_from_compiler
-def _refuse_displaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A parameter that is no longer in the model gets no gradient, and a step would skip it."""
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     params = list(_params_of(optimizer))
-    # One that was displaced has a weak reference, and a gathered one is a plain Parameter.
-    if not any(map(weakref.getweakrefcount, params)) and nn.Parameter not in map(type, params):
-        return
-    idle = [p for p in params if p.requires_grad and p.is_leaf and not has_fresh_gradient(p)]
-    if not idle:
-        return
-    leaves = _slots_of_gathered() if nn.Parameter in map(type, idle) else {}
-    held = {id(param) for param in params}
-    for param in idle:
-        slot = successor_of(param) or leaves.get(id(param))
-        if slot is not None and slot.shard.grad is not None and id(slot.shard) not in held:
-            raise RuntimeError(
-                f"the optimizer holds a parameter that is no longer the model's {slot.name}, so it "
-                "would not train it. Build the optimizer after fully_shard and after any "
-                "load_state_dict(assign=True), and not while the module is unsharded"
-            )
+    # One that was displaced has a weak reference.
+    if any(map(weakref.getweakrefcount, params)) or not {DTensor}.issuperset(map(type, params)):
+        params = _take_shards(optimizer)
+        settle_gradients(params, "an optimizer step")
+        _refuse_displaced_parameters(params)
+    else:
+        settle_gradients(params, "an optimizer step")
+
+
+def _take_shards(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """An optimizer that was given a gathered parameter trains its shard."""
+    held = set(map(id, _params_of(optimizer)))
+    for group in optimizer.param_groups:
+        for i, param in enumerate(group["params"]):
+            if (slot := slot_of_leaf(param)) is not None:
+                if id(slot.shard) in held or optimizer.state.get(param):
+                    raise RuntimeError(
+                        f"the optimizer holds the gathered copy of {slot.name}, beside its shard or "
+                        "with state of its own; build it from model.parameters() after reshard()"
+                    )
+                held.add(id(slot.shard))
+                group["params"][i] = slot.shard
+    return list(_params_of(optimizer))
+
+
+def _refuse_displaced_parameters(params: list[torch.Tensor]) -> None:
+    """A parameter that is no longer in the model gets no gradient, and a step would skip it."""
+    held = set(map(id, params))
+    for param in filter(weakref.getweakrefcount, params):
+        if param.requires_grad and param.is_leaf and not has_fresh_gradient(param):
+            slot = successor_of(param)
+            if slot is not None and slot.shard.grad is not None and id(slot.shard) not in held:
+                raise RuntimeError(
+                    f"the optimizer holds a parameter that is no longer the model's {slot.name}, "
+                    "so it would not train it. Build the optimizer after fully_shard and after any "
+                    "load_state_dict(assign=True), and not inside fsdpc.gathered"
+                )
 
 
 @_compat.hide_from_compiler
 def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """An optimizer may write through raw memory, which nothing else would show."""
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     # Usually nothing is gathered. Asking every unit shows that sooner, unless few were stepped.
-    few = count < sum(len(model.units) for model in _models)
-    if not few and not any(unit.has_copy() for unit in _live_units()):
+    if count >= len(_units) and not any(unit.has_copy() for unit in list(_units)):
         return
     stale = [unit for unit in _units_holding(_params_of(optimizer)) if unit.has_copy()]
     if _compat.in_backward():  # from a hook on another of a unit's parameters, or its last use
         stale = [unit for unit in stale if not unit.in_backward()]
     else:
-        for model in {unit.model for unit in stale}:
+        for model in {unit.model for unit in stale if unit.model.lead is not None}:
             model.forget_calls()
     for unit in stale:
         unit.reshard()
+
+
+def _unscale(optimizer: torch.optim.Optimizer, unscale: Any) -> Any:
+    """A scaler finds an overflow on one rank's rows, and every rank must skip the step."""
+    params = list(_params_of(optimizer))
+    if not any(owner_of(param) or type(param) is Leaf for param in params):
+        return unscale()
+    params = _take_shards(optimizer)
+    settle_gradients(params, "unscaling")
+    verdicts = unscale()
+    flags = optimizers.locals_of(list(verdicts.values()))
+    if flags:  # on every rank or on none, as sharded gradients are
+        mine = sum(flag.to(flags[0].device, torch.float64) for flag in flags)
+        common = combined(torch.as_tensor(mine).reshape(1), params, torch.amax)
+        for flag in flags:
+            flag.copy_(common.reshape(flag.shape))
+    return verdicts
+
+
+def _drop_unsynced(params: Iterable[torch.Tensor]) -> None:
+    for slot in holders_of(dict.fromkeys(map(id, shards_behind(list(params))))):
+        if (group := slot.group()) is not None:
+            group.drop_unsynced(slot)
+
+
+@_compat.hide_from_compiler
+def _zero_optimizer(optimizer: torch.optim.Optimizer, zero: Any) -> None:
+    params = list(_params_of(optimizer))
+    if unsettled:
+        _drop_unsynced(params)
+    if params and owner_of(params[0]) and {DTensor}.issuperset(map(type, params)):
+        with _compat.quick_attributes():
+            return zero()  # type: ignore[no-any-return]
+    if Leaf in map(type, params):
+        _take_shards(optimizer)
+    return zero()  # type: ignore[no-any-return]
+
+
+@_compat.hide_from_compiler
+def _zero_module(module: nn.Module, zero: Any) -> None:
+    if unsettled:
+        _drop_unsynced(module.parameters())
+    zero()
+
+
+def _check_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
+    for param, number in zip(_params_of(optimizer), numbers, strict=False):
+        if (slot := owner_of(param)) is not None:
+            for key, value in saved.get("state", {}).get(number, {}).items():
+                check_own_part(value, slot.shard, f"the {key} of {slot.name}")

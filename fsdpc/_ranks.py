@@ -71,7 +71,9 @@ class Ranks:
                 with torch.inference_mode(False):
                     self.core.all_reduce(torch.zeros(3, device=self.device))
             except RuntimeError as error:
-                raise RuntimeError(f"{what} needs every rank; do it alike on all. {error}") from None
+                raise RuntimeError(
+                    f"{what} needs every rank; do it alike on all. {error}"
+                ) from None
 
     def _open_transport(self) -> None:
         core, peers = self.core, self.peers

@@ -1,5 +1,6 @@
 """Making the ranks that hold copies of a parameter start from the same values: the first one's."""
 
+import hashlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,8 +43,8 @@ def _broadcast(pairs: list[tuple[str, torch.Tensor]], ranks: Ranks, group: "Grou
         return
     group.connect()
     ranks.meet(f"{group.name}: giving every rank the same {pairs[0][0]}")
-    layouts = ranks.peers.exchange_text(repr([(local.shape, local.dtype) for _, local in pairs]))
-    if len(set(layouts)) > 1:
+    layout = hashlib.sha256(repr([(t.shape, t.dtype) for _, t in pairs]).encode()).hexdigest()
+    if len(set(ranks.peers.exchange_text(layout))) > 1:
         return  # the engine will name the difference
     for _, local in pairs:
         if local.numel():

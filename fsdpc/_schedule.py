@@ -55,7 +55,7 @@ class Prefetcher:
         targets = unit.forward_prefetch if forward else unit.backward_prefetch
         if not targets and number is not None:
             guess = self._units[number]
-            # A frozen unit may be a moving average, which forward itself updates through `.data`.
+            # A frozen unit may be a moving average, which forward updates before it calls it.
             average = unit.is_trainable() and not guess.is_trainable()
             waits = average or guess.options.in_current_stream
             if not forward or (not waits and guess.groups[0].ranks.guesses_in_forward):
@@ -88,6 +88,7 @@ class Reductions:
         self.limit = 1  # how many units may be in their first stage
         self._first: collections.deque[list[Group]] = collections.deque()
         self._second: list[Group] = []  # over the replicas; they may last until backward ends
+        self._early: list[Group] = []  # reduced while backward had yet to pass another use
 
     def start(self, groups: Sequence[Group]) -> None:
         while len(self._first) >= self.limit:
@@ -97,6 +98,8 @@ class Reductions:
             while group.reducer.reducing:  # from an earlier use in this backward
                 group.continue_reduction()
             group.start_reduction()
+            if group.open_uses > 0:
+                self._early.append(group)
             if self._run_until_in_flight(group):
                 flying.append(group)
         if flying:
@@ -124,7 +127,10 @@ class Reductions:
         for group in second:
             while group.reducer.reducing:
                 group.continue_reduction()
+        while self._early:
+            self._early.pop(0).run_hooks()
 
     def forget(self) -> None:
+        self._early.clear()
         self._first.clear()
         self._second.clear()

@@ -124,6 +124,19 @@ def sharding_of(param: torch.Tensor, name: str, data: DataMesh, placement_fn: An
     return Sharding(data, dim, data.mesh, _own_placements(data, _shard(param, dim, 1)), None)
 
 
+def check_own_part(value: object, shard: DTensor, name: str) -> None:
+    """A pickled DTensor has the rows of the rank that saved it, and a mesh that remembers which."""
+    if isinstance(value, DTensor) and value.device_mesh.shape == shard.device_mesh.shape:
+        places = value.device_mesh.get_coordinate(), shard.device_mesh.get_coordinate()
+        if places[0] is not None and places[1] is not None:
+            for placement, theirs, mine in zip(value.placements, *places, strict=True):
+                if theirs != mine and not placement.is_replicate():
+                    raise RuntimeError(
+                        f"{name} was saved by another rank, and has only that rank's rows. Give "
+                        "each rank the file that it saved, or use torch.distributed.checkpoint"
+                    )
+
+
 def _values_of(param: torch.Tensor) -> torch.Tensor:
     """What this rank holds. A subclass that only labels ordinary storage is shed, as in FSDP2."""
     local = dtensors.local_of(param) if isinstance(param, DTensor) else param

@@ -110,6 +110,15 @@ class Shards:
             self.bind(self.slots)
             self.was_rebound = True
 
+    def has_moved(self, slot: Slot) -> bool:
+        """Whether the slot has a shard that the next `refresh` would adopt."""
+        held = slot.table.get(slot.key)
+        return (
+            self.stand_ins is None
+            and slot.sharding.describes(held)
+            and (held is not slot.shard or dtensors.local_of(held) is not self._settled[slot.index])
+        )
+
     def locals(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(dtensors.local_of, self.params))
 
@@ -147,6 +156,7 @@ class Shards:
         ]
         if not self.misplaced:
             self._settle(shards)
+        self._settled = self.locals()
         self._planned_for = settings
 
     def check_place(self, unit: str) -> None:
@@ -214,21 +224,20 @@ class Shards:
             for param, grad, name in zip(self.params, found, self.names, strict=True)
         )
 
-    def receive_gradients(self, reduced: list[tuple[int, Any]]) -> None:
-        """Take the engine's finished results."""
+    def receive_gradients(self, reduced: list[tuple[int, Any]]) -> list[DTensor]:
+        """Take the engine's finished results. Returns the shards that may have hooks to run."""
         hooked = self.roster.deliver(reduced)
         if specs := self._gradient_specs:  # the roster has given each its parameter's
             found: Any = self.roster.gradients()
             for index, result in reduced:
                 if result is not None and index in specs:
                     dtensors.set_spec(found[index], specs[index])
-        if hooked:
-            gradients.run_hooks(hooked)
+        return hooked
 
     def add_gradients(
         self, results: dict[int, torch.Tensor], arrived: dict[int, torch.dtype]
-    ) -> None:
-        """Take results that have yet to be cast, moved and accumulated.
+    ) -> list[DTensor]:
+        """The same for results that have yet to be cast, moved and accumulated.
 
         `arrived` gives the dtypes of those for which neither the user nor the policy has set one.
         """
@@ -241,7 +250,7 @@ class Shards:
                 set_gradient(param, dtensors.wrap_gradient(param, result))
             else:
                 total += result
-        gradients.run_hooks([self.params[index] for index in results])
+        return [self.params[index] for index in results]
 
 
 def set_gradient(param: DTensor, gradient: DTensor) -> None:

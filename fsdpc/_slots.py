@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -121,7 +121,7 @@ def owner_of(shard: torch.Tensor) -> Slot | None:
     return slot if slot is not None and slot.shard is shard else None
 
 
-def holders_of(ids: set[int]) -> list[Slot]:
+def holders_of(ids: Collection[int]) -> list[Slot]:
     """Every slot that holds a shard with one of these ids."""
     slots = [reference() for key in ids for reference in tuple(_holders.get(key, ()))]
     return [slot for slot in slots if slot is not None and id(slot.shard) in ids]

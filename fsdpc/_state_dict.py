@@ -9,7 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from fsdpc._slots import slots_of
+from fsdpc import _compat
+from fsdpc._compat import checkpoints, overrides
+from fsdpc._group import Group
+from fsdpc._leaves import slot_of_leaf
+from fsdpc._sharding import check_own_part
+from fsdpc._slots import owner_of, slots_of
 
 _HOOKED = "_fsdpc_has_state_dict_hooks"
 
@@ -18,18 +23,39 @@ def register_hooks(module: nn.Module) -> None:
     if not vars(module).get(_HOOKED):
         vars(module)[_HOOKED] = True
         module.register_state_dict_pre_hook(_reshard)
+        module.register_state_dict_post_hook(_after_saving)
         module.register_load_state_dict_pre_hook(_before_load)
         module.register_load_state_dict_post_hook(_after_load)
 
 
+def _is_at_work(group: Group) -> bool:
+    """As when a forward, a hook or a signal's handler asks for the state."""
+    if _compat.in_backward() or group.core.busy:
+        return True
+    lead = None if (unit := group.unit()) is None else unit.model.lead
+    return lead is not None and lead.in_forward
+
+
 def _reshard(module: nn.Module, *_: Any) -> None:
-    for slot in slots_of(module):
-        if (group := slot.group()) is None:
+    """The state must be the shards where they will stay, and a load must leave no stale copy."""
+    checkpoints.save_one_ranks_buffers()
+    slots = slots_of(module)
+    for group in filter(None, dict.fromkeys(slot.group() for slot in slots)):
+        if _is_at_work(group):
             continue
         if (unit := group.unit()) is not None:
             unit.model.discard_failed_backward()
         if group.core.gathered or group.core.gathering:
             group.reshard()
+        if any(slot.group() is group and group.shards.has_moved(slot) for slot in slots):
+            group.refresh()
+
+
+def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for slot in slots_of(module):
+        held, key = slot.table.get(slot.key), prefix + slot.key
+        if key in state and held is not None and (owner := slot_of_leaf(held)) is not None:
+            state[key] = owner.shard if state[key] is held else owner.shard.detach()
 
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -39,8 +65,10 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         held, value = slot.table.get(slot.key), state.get(prefix + slot.key)
         if not isinstance(held, DTensor):
             continue
+        check_own_part(value, held, prefix + slot.key)
         slot.keep_grad_dtype(held)
-        group = slot.group()
+        if (group := slot.group()) is not None and value is not None:
+            group.doubt()
         tied = group.shards.ties.get(slot, ()) if group is not None else ()
         slot.tied_at_load = [other for other in tied if other.table.get(other.key) is held]
         if type(value) in (torch.Tensor, nn.Parameter) and value.shape == held.shape:  # type: ignore[union-attr]
@@ -58,5 +86,8 @@ def _after_load(module: nn.Module, *_: Any) -> None:
         tied, slot.tied_at_load = slot.tied_at_load, []
         for other in tied:
             other.put(slot.table[slot.key])
-        if slot.has_grad_dtype and isinstance(held := slot.table.get(slot.key), DTensor):
-            slot.keep_grad_dtype(held)
+        if isinstance(held := slot.table.get(slot.key), DTensor):
+            if slot.has_grad_dtype:
+                slot.keep_grad_dtype(held)
+            if held is not slot.shard and owner_of(held) is None and slot.sharding.describes(held):
+                vars(held)[overrides.KEY] = slot.watch

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
-from fsdpc import _compat, _values
+from fsdpc import _C, _compat, _values
 from fsdpc._compat import dtensors, overrides
 from fsdpc._slots import UNIT, slots_of
 
@@ -107,8 +107,10 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 def _average(name: str, param: nn.Parameter, group: "Group") -> None:
     """The mean of `.grad` leaves what earlier backwards have put there as it is."""
     what = f"{name} was added after fully_shard, so averaging its gradient"
-    used = group.union([0] * (param.grad is not None), what)
-    if not any(getattr(hook, "func", None) is _scale for hook in (_compat.hooks_of(param) or {}).values()):
+    [used] = group.on_any_rank([param.grad is not None], what)
+    if not any(
+        getattr(hook, "func", None) is _scale for hook in (_compat.hooks_of(param) or {}).values()
+    ):
         _check_equal(name, param, group)
         param.register_hook(unserializable_hook(functools.partial(_scale, weakref.ref(group))))
         if param.grad is not None:
@@ -129,11 +131,10 @@ def _scale(reference: "weakref.ref[Group]", gradient: torch.Tensor | None) -> to
 
 def _check_equal(name: str, param: nn.Parameter, group: "Group") -> None:
     values = _values.bits(_local(param).detach().cpu()).numpy()
-    digest = hashlib.sha256(values).hexdigest() + repr(param.shape)
-    answers = [digest]
+    digest, differs = hashlib.sha256(values).digest(), False
     for ranks in group.all_ranks():
-        answers = ranks.peers.exchange_text(" ".join(sorted(set(answers))))
-    if set(answers) != {digest}:
+        differs |= ranks.peers.exchange(_C.SETUP_LANE, digest, True) != digest * ranks.world
+    if group.on_any_rank([differs], f"comparing {name}")[0]:
         raise RuntimeError(
             f"{name} was added after fully_shard, and has different values on different ranks. "
             "Create it with one seed on every rank, and best call fully_shard on its module; to "

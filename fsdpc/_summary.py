@@ -81,7 +81,7 @@ def summary(model: nn.Module) -> Summary:
     units = sharded_units(model, "summary")
     for unit in units:
         for group in unit.groups:
-            if not group.front.is_shown:
+            if not (group.front.is_shown or group.front.is_lent):
                 group.refresh()
     rows = tuple(map(_describe, units))
     shards, gradients = sum(r.shard_bytes for r in rows), sum(r.gradient_bytes for r in rows)

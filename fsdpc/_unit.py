@@ -280,8 +280,10 @@ class Unit:
         if self._visit is None:
             return
         self._visit, outcome = None, self._outcome
+        # Under a reentrant checkpoint, a forward without a graph has a backward all the same.
+        counts = outcome != _C.RECOMPUTED and (outcome != _C.NO_GRAPH or self.model.is_training)
         for group in self.groups:
-            group.open_uses += outcome != _C.RECOMPUTED
+            group.open_uses += counts
             if group.core.end_forward(outcome):
                 group.reshard(until_backward=outcome != _C.NO_GRAPH)
             elif outcome != _C.RECOMPUTED and group.front.is_shown:

@@ -124,7 +124,9 @@ def with_graph(total: DTensor, terms: list[Tensor]) -> DTensor:
 class _Reduced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, total: DTensor, anchor: Tensor, *terms: Tensor) -> DTensor:
-        ctx.parallel = [(t.device_mesh, t.placements) if type(t) is DTensor else None for t in terms]
+        ctx.parallel = [
+            (t.device_mesh, t.placements) if type(t) is DTensor else None for t in terms
+        ]
         return dtensors.wrap_like(total, dtensors.local_of(total))
 
     @staticmethod

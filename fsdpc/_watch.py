@@ -156,7 +156,9 @@ def _catch_up_loans(operands: list[Tensor]) -> bool:
     for tensor in operands:
         if type(watch := watch_of(tensor)) is Loan and (slot := watch.slot()) is not None:
             group = slot.group()
-            if group is None or not group.front.serves(slot, tensor if watch.root is None else watch.root):
+            if group is None or not group.front.serves(
+                slot, tensor if watch.root is None else watch.root
+            ):
                 return False
     return True
 
@@ -183,7 +185,9 @@ def _whole_values_may_help(error: Exception, operands: list[Tensor]) -> bool:
     )
 
 
-def _pass_on(func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], result: Any) -> None:
+def _pass_on(
+    func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], result: Any
+) -> None:
     source = next((each for each in operands if _slot_of(each)), None)
     if source is None:
         return
@@ -245,7 +249,9 @@ def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
     is_plain = any(not isinstance(each, DTensor) for each in targets if watch_of(each))
     draws_here = kind.is_random and not is_plain and targets[0].device.type != "cpu"
     if not (in_graph or kind.is_foreign or (draws_here and _is_in_place(targets[0]))):
-        if not (kind.is_elementwise and all(map(_is_in_place, targets)) and _all_sharded(args, kwargs)):
+        if not (
+            kind.is_elementwise and all(map(_is_in_place, targets)) and _all_sharded(args, kwargs)
+        ):
             with torch.no_grad():
                 return _on_whole_values(func, kind, args, kwargs)
     result = func(*args, **kwargs)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fsdpc import _adamw, _compat
-from fsdpc._across import combined
 from fsdpc._compat import optimizers
 
 __all__ = ["AdamW"]
@@ -58,26 +57,16 @@ class AdamW(optimizers.ScalesItsGradients, torch.optim.AdamW):
                 _refuse_unsupported(group)
                 batches.append(_adamw.Batch(number, group, self.state, first, self._places))
                 first += len(group["params"])
-            skip, scale = self._agree_to_skip(), getattr(self, "grad_scale", None)
+            skip, scale = self._verdict_of_scaler(), getattr(self, "grad_scale", None)
             for batch in batches:
                 batch.step(skip, scale)
         return loss
 
-    def _agree_to_skip(self) -> torch.Tensor | float:
-        """Whether a scaler has found an overflow on any rank. Collective if there is a scaler.
-
-        Torch's scaler shares its findings only as far as the first gradient of each dtype is
-        sharded. It gets the common verdict too, or the ranks' scales would drift apart.
-        """
+    def _verdict_of_scaler(self) -> torch.Tensor | float:
+        """Whether a scaler has found an overflow. For fsdpc's shards, the ranks have agreed."""
         if (found := getattr(self, "found_inf", None)) is None:
             return 0.0
-        params = [param for group in self.param_groups for param in group["params"]]
-        (found,) = optimizers.locals_of([found])
-        mine = torch.as_tensor(found, dtype=torch.float64).reshape(1)
-        common = combined(mine, params, torch.amax)
-        for verdict in optimizers.verdicts_of_scaler():
-            verdict.copy_(common.reshape(verdict.shape))
-        return common
+        return torch.as_tensor(optimizers.locals_of([found])[0], dtype=torch.float64).reshape(1)
 
 
 def _refuse_unsupported(group: dict[str, Any]) -> None:

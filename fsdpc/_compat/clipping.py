@@ -7,7 +7,7 @@ and need no help.
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,22 @@ def mend_the_inf_norm() -> None:
         return original(tensors, norm_type, *args, **kwargs)
 
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = get_total_norm
+
+
+def before_clipping(prepare: Callable[[Any], Any]) -> None:
+    """Pass the parameters of torch's two functions through `prepare`, wherever they were imported.
+
+    Each is a wrapper that switches gradients off, and its closure holds the function proper.
+    """
+
+    def prepared(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = parameters if torch.compiler.is_compiling() else prepare(parameters)
+        return original(parameters, *args, **kwargs)
+
+    for wrapper in (clip_grad.clip_grad_norm_, clip_grad.clip_grad_value_):
+        for cell in wrapper.__closure__ or ():
+            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
+                cell.cell_contents = functools.partial(prepared, cell.cell_contents)
 
 
 def _is_partial(tensor: DTensor) -> bool:

@@ -113,7 +113,9 @@ def state_of(module: nn.Module) -> Any:
 @functools.cache
 def follow_split_backwards() -> None:
     """A pipeline stage makes the same calls on its module for half a backward as for a whole."""
-    stage_class: Any = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    stage_class: Any = importlib.import_module(
+        "torch.distributed.pipelining.stage"
+    )._PipelineStageBase
     original = stage_class.backward_maybe_with_nosync
 
     @functools.wraps(original)

@@ -1,8 +1,7 @@
 """Torch's private parts of optimizers and of the gradient scaler."""
 
-import sys
-from collections.abc import Sequence
-from types import FrameType
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -20,19 +19,45 @@ class ScalesItsGradients:
     _step_supports_amp_scaling = True
 
 
-def verdicts_of_scaler() -> list[torch.Tensor]:
-    """The flags by which the scaler whose step is on the stack will update its scale.
+def around_unscaling(around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """`around(optimizer, unscale)`. That returns, by device, whether the scaler found an overflow."""
+    original = GradScaler._unscale_grads_
 
-    An optimizer's `found_inf` is only their sum, and it is not told which scaler made it.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is GradScaler.step.__code__:
-            states = frame.f_locals["self"]._per_optimizer_states
-            state = states[id(frame.f_locals["optimizer"])]
-            return list(state["found_inf_per_device"].values())
-        frame = frame.f_back
-    return []
+    @functools.wraps(original)
+    def unscale(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(optimizer, functools.partial(original, scaler, optimizer, *args, **kwargs))
+
+    GradScaler._unscale_grads_ = unscale  # type: ignore[assignment]
+
+
+def around_zero_grad(of_optimizer: Callable[..., None], of_module: Callable[..., None]) -> None:
+    """Each is given its object, and a function that does the zeroing."""
+
+    def wrap(owner: Any, around: Callable[..., None]) -> None:
+        original = owner.zero_grad
+
+        @functools.wraps(original)
+        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+            if torch.compiler.is_compiling():
+                return original(self, *args, **kwargs)  # type: ignore[no-any-return]
+            return around(self, functools.partial(original, self, *args, **kwargs))
+
+        owner.zero_grad = zero_grad
+
+    wrap(torch.optim.Optimizer, of_optimizer)
+    wrap(torch.nn.Module, of_module)
+
+
+def before_loading(check: Callable[[Any, dict[str, Any]], None]) -> None:
+    """For every optimizer's `load_state_dict`."""
+    original = torch.optim.Optimizer.load_state_dict
+
+    @functools.wraps(original)
+    def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
+        check(self, state_dict)
+        original(self, state_dict)
+
+    torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
 def locals_of(tensors: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """What the engine asks of a torch process group: small exchanges, and the c10d transport."""
 
+import contextlib
 import datetime
 import functools
 import os
@@ -96,17 +97,23 @@ class Fabric:
         if self._failed:
             raise RuntimeError(_C.OUT_OF_STEP)
         waits: list[Wait] = []
-        for pattern, data, received in collectives:
-            parts = torch.from_dlpack(data)
-            if pattern == _C.PATTERN_ALL_GATHER:
-                waits += self.all_gather(parts)
-            elif pattern == _C.PATTERN_REDUCE_SCATTER:
-                waits += self.reduce_scatter(parts)
-            elif pattern == _C.PATTERN_ALL_TO_ALL:
-                waits += self.all_to_all(parts, torch.from_dlpack(received))
-            else:
-                waits += waits_of(dist.all_reduce(parts, group=self.peers.group, async_op=True))
+        try:
+            for pattern, data, received in collectives:
+                waits += self._start(pattern, torch.from_dlpack(data), received)
+        except Exception:
+            with contextlib.suppress(RuntimeError):
+                self.wait(waits)  # the engine takes it that nothing is open, and frees the buffer
+            raise
         return waits
+
+    def _start(self, pattern: int, parts: torch.Tensor, received: Any) -> list[Wait]:
+        if pattern == _C.PATTERN_ALL_GATHER:
+            return self.all_gather(parts)
+        if pattern == _C.PATTERN_REDUCE_SCATTER:
+            return self.reduce_scatter(parts)
+        if pattern == _C.PATTERN_ALL_TO_ALL:
+            return self.all_to_all(parts, torch.from_dlpack(received))
+        return self.all_reduce(parts)
 
     @groups.unobserved()
     def wait(self, waits: list[Wait]) -> None:
@@ -138,6 +145,9 @@ class Fabric:
             received.copy_(parts[peers.rank])
             return []
         return waits_of(dist.all_to_all_single(received, parts, group=peers.group, async_op=True))
+
+    def all_reduce(self, values: torch.Tensor) -> list[Wait]:
+        return waits_of(dist.all_reduce(values, group=self.peers.group, async_op=True))
 
     def _swap(self, sent: list[torch.Tensor], received: torch.Tensor) -> list[Wait]:
         """Gloo's own collectives copy their buffers, and take twice as long as these messages."""

@@ -103,7 +103,7 @@ class CustomReplicas:
 
     def serve(self, collectives: Collectives) -> None:
         """Say whose all-reduce starts next."""
-        self._fabric.chosen = collectives
+        self._fabric.chosen = weakref.proxy(collectives)  # which may refer to their model
 
 
 _custom_replicas: weakref.WeakKeyDictionary[Ranks, CustomReplicas] = weakref.WeakKeyDictionary()
@@ -112,17 +112,14 @@ _custom_replicas: weakref.WeakKeyDictionary[Ranks, CustomReplicas] = weakref.Wea
 class _AllReduceFabric(Fabric):
     chosen: Collectives
 
-    def launch(self, collectives: list[tuple[int, Any, Any]]) -> list[Wait]:
-        waits = super().launch([])  # which refuses to go on after a failure
-        for _, data, _ in collectives:
-            tensor = result = torch.from_dlpack(data).view(-1)
-            if (source := self.chosen.reduce_scatter) is not None:  # its memory may be registered
-                tensor = source.allocate(result.shape, dtype=result.dtype, device=result.device)
-                tensor.copy_(result)
-            arguments = {"tensor": tensor, "op": dist.ReduceOp.SUM}
-            collective, group = self.chosen.all_reduce, self.peers.group
-            waits += _run("all-reduce", collective, group, arguments, tensor, result)
-        return waits
+    def all_reduce(self, values: torch.Tensor) -> list[Wait]:
+        tensor = result = values.view(-1)
+        if (source := self.chosen.reduce_scatter) is not None:  # its memory may be registered
+            tensor = source.allocate(result.shape, dtype=result.dtype, device=result.device)
+            tensor.copy_(result)
+        arguments = {"tensor": tensor, "op": dist.ReduceOp.SUM}
+        collective, group = self.chosen.all_reduce, self.peers.group
+        return _run("all-reduce", collective, group, arguments, tensor, result)
 
 
 def _run(

@@ -1,10 +1,12 @@
 """Private Gloo groups, by which ranks on several hosts talk while a payload is under way."""
 
 import collections
+import contextlib
 import ctypes
 import datetime
 import ipaddress
 import os
+import resource
 import secrets
 import socket
 import weakref
@@ -17,6 +19,8 @@ from fsdpc._compat import groups
 
 # Gives every rank's text, in order.
 Exchange = Callable[[str], list[str]]
+
+_PASSING_DESCRIPTORS = 4  # for the store's file and for looking up addresses
 
 
 class Lane:
@@ -58,9 +62,35 @@ def open_lanes(
     group: dist.ProcessGroup, count: int, exchange: Exchange, timeout: datetime.timedelta
 ) -> list[Lane]:
     """Collective."""
+    _agree_on_descriptors(group, count, exchange)
     nonce = exchange(secrets.token_hex(16))[0]  # a store may outlive a restart of the job
     address = _own_address(group, exchange)
     return [Lane(group, f"fsdpc/{nonce}/{i}", address, timeout) for i in range(count)]
+
+
+def _agree_on_descriptors(group: dist.ProcessGroup, lanes: int, exchange: Exchange) -> None:
+    """A rank that runs out of them inside Gloo cannot tell the others, who wait for it."""
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
+    # Each has a socket for every peer, one that listens and a poller.
+    needed = lanes * interfaces * (group.size() + 1) + _PASSING_DESCRIPTORS
+    free, limit = _free_descriptors(needed), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    answers = exchange("" if free == needed else f"{free} free of {limit}, and needs {needed}")
+    for rank, answer in zip(dist.get_process_group_ranks(group), answers, strict=True):
+        if answer:
+            raise RuntimeError(
+                f"rank {rank} has too many open files to connect to the other ranks: of its file "
+                f"descriptors it has {answer}; close some files, or raise `ulimit -n`"
+            )
+
+
+def _free_descriptors(most: int) -> int:
+    with contextlib.ExitStack() as opened:
+        for count in range(most):
+            try:
+                opened.callback(os.close, os.open("/", os.O_PATH))
+            except OSError:
+                return count
+    return most
 
 
 def _own_address(group: dist.ProcessGroup, exchange: Exchange) -> str:

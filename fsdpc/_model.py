@@ -11,7 +11,6 @@ import torch
 
 from fsdpc import _compat
 from fsdpc._call import Visit
-from fsdpc._compat import devices
 from fsdpc._optimizers import watch
 from fsdpc._schedule import Prefetcher, Reductions
 
@@ -107,7 +106,6 @@ class Model:
     def end_backward(self, spent: bool) -> None:
         self._start_last_reductions(self.units, spent)
         self.reductions.finish()
-        devices.keep_freed_memory(self.units[0].data.device)
         if manual := [unit for unit in (self.units[0], *self._leads) if unit.options.manual]:
             self.unfinalized.update(manual)
         elif self.is_last_backward:

@@ -31,7 +31,7 @@ class Ranks:
         self.rank, self.world = peers.rank, peers.world
         self.core = _C.Group(self.kernels, self.rank, peers.names, peers.exchange, peers.timeout)
         self.spares = Spares(devices.recycles_memory(device))
-        self.roots = Roots()
+        self.roots = Roots(self.core)
         self._checked = False
 
     @property
@@ -55,6 +55,7 @@ class Ranks:
 
     def connect(self) -> None:
         """Open the transport and check it, unless that is done. Collective the first time."""
+        self.roots.settle()
         if self._checked:
             return
         if self.core.transport is None:

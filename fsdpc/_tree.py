@@ -67,7 +67,7 @@ def link(root: "Unit", at_use: bool = False) -> None:
     for unit in chains:
         if unit is not root:
             unit.groups[0].ranks.roots.discard(unit.ticket)
-    number = root.groups[0].ranks.roots.number_of(root.ticket)
+    number = root.groups[0].ranks.roots.number_of(root.ticket, list(chains), at_use)
     for unit in chains:
         unit.model = model
         unit.configure(root=unit is root)

@@ -17,7 +17,9 @@ typedef struct header {
 // What each rank says after a mismatch, ahead of its description.
 typedef struct report {
     char place[240];
-    int64_t description_bytes, units;
+    int64_t description_bytes; // enough for the unit's, and for its model's
+    int64_t units;
+    uint64_t model_name, model_description; // hashes
 } report;
 
 #define MAX_DESCRIPTION_BYTES ((int64_t)1 << 28)
@@ -48,9 +50,12 @@ static fsdpc_status exchange(fsdpc_group *group, const void *mine, void *all, in
     return ask_host(group, FSDPC_HEADER_LANE, mine, all, bytes, error);
 }
 
+static bool same_request(const header *a, const header *b) {
+    return a->sequence == b->sequence && a->unit == b->unit && a->operation == b->operation;
+}
+
 static bool same_place(const header *a, const header *b) {
-    return a->sequence == b->sequence && a->unit == b->unit && a->model == b->model &&
-           a->operation == b->operation;
+    return same_request(a, b) && a->model == b->model;
 }
 
 // Names each place once, with the first rank that is there.
@@ -73,7 +78,7 @@ static fsdpc_status explain_places(const fsdpc_host *host, const header *headers
                       places);
 }
 
-static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *subject,
+static fsdpc_status explain_settings(fsdpc_group *group, const char *name, const char *description,
                                      const report *reports, int other, fsdpc_error *error) {
     const fsdpc_host *host = &group->host;
     int64_t bytes = 1;
@@ -84,7 +89,7 @@ static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *su
     if (!all)
         return fsdpc_no_memory(error);
     char *mine = all + host->world * bytes;
-    snprintf(mine, (size_t)bytes, "%s", subject->description);
+    snprintf(mine, (size_t)bytes, "%s", description);
     fsdpc_status status = exchange(group, mine, all, bytes, error);
     if (status == FSDPC_OK) {
         all[bytes - 1] = all[(other + 1) * bytes - 1] = '\0';
@@ -92,7 +97,7 @@ static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *su
                                           host->job_ranks[other], error);
     }
     free(all);
-    return fsdpc_at(error, status, "%s", subject->name);
+    return fsdpc_at(error, status, "%s", name);
 }
 
 // Every rank has seen the same headers, so all take the same path through the exchanges here.
@@ -100,20 +105,35 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
                             fsdpc_operation operation, const header *headers, int other,
                             fsdpc_error *error) {
     const fsdpc_host *host = &group->host;
-    report mine = {.description_bytes = (int64_t)strlen(subject->description) + 1,
-                   .units = subject->units};
-    snprintf(mine.place, sizeof mine.place, "%s%sthe %s of %s (model %" PRIu32 ")",
+    char numbered[32];
+    snprintf(numbered, sizeof numbered, "model %" PRIu32, subject->model);
+    const char *model = subject->model_name ? subject->model_name : numbered;
+    const char *whole = subject->model_description ? subject->model_description : "";
+    size_t own_bytes = strlen(subject->description), whole_bytes = strlen(whole);
+    report mine = {.description_bytes =
+                       (int64_t)(own_bytes > whole_bytes ? own_bytes : whole_bytes) + 1,
+                   .units = subject->units,
+                   .model_name = fsdpc_hash(model),
+                   .model_description = fsdpc_hash(whole)};
+    snprintf(mine.place, sizeof mine.place, "%s%sthe %s of %s (%s)",
              subject->asker ? subject->asker : "", subject->asker ? ", prefetching by " : "",
-             fsdpc_operation_name(operation), subject->name, subject->model);
+             fsdpc_operation_name(operation), subject->name, model);
     report *reports = malloc((size_t)host->world * sizeof *reports);
     if (!reports)
         return fsdpc_no_memory(error);
     fsdpc_status status = exchange(group, &mine, reports, sizeof mine, error);
-    if (status == FSDPC_OK)
-        status = same_place(&headers[0], &headers[other])
-                     ? explain_settings(group, subject, reports, other, error)
-                     : explain_places(host, headers, reports, error);
-    if (status == FSDPC_MISMATCH && headers[0].model == headers[other].model &&
+    if (status == FSDPC_OK) {
+        bool same = same_request(&headers[0], &headers[other]);
+        if (same && headers[0].signature != headers[other].signature)
+            status =
+                explain_settings(group, subject->name, subject->description, reports, other, error);
+        else if (same && reports[0].model_description != reports[other].model_description)
+            status = explain_settings(group, "the ranks are in different models", whole, reports,
+                                      other, error);
+        else
+            status = explain_places(host, headers, reports, error);
+    }
+    if (status == FSDPC_MISMATCH && reports[0].model_name == reports[other].model_name &&
         reports[0].units != reports[other].units)
         fsdpc_at(error, status,
                  "the number of units is %" PRId64 " on rank %d but %" PRId64 " on rank %d",
@@ -140,6 +160,7 @@ static fsdpc_status compare(fsdpc_group *group, const fsdpc_subject *subject, co
         if (memcmp(&headers[r], &headers[0], sizeof *mine) != 0)
             status = explain(group, subject, mine->operation, headers, r, error);
     group->out_of_step |= status != FSDPC_OK && status != FSDPC_MISMATCH;
+    group->mismatches += status == FSDPC_MISMATCH;
     free(headers);
     return status;
 }
@@ -166,7 +187,7 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *group, const fsdpc_subject *subject,
 
 fsdpc_status fsdpc_group_settle(fsdpc_group *group, fsdpc_status launch) {
     if (launch == FSDPC_NO_MEMORY || launch == FSDPC_NO_DEVICE_MEMORY ||
-        launch == FSDPC_UNSUPPORTED) {
+        launch == FSDPC_UNSUPPORTED || launch == FSDPC_DECLINED) {
         group->sequence--;
         fsdpc_history_clear(&group->history); // so that this rank asks before it launches again
     } else if (launch != FSDPC_OK) {
@@ -193,7 +214,8 @@ fsdpc_status fsdpc_group_all_reduce(fsdpc_group *group, void *data, fsdpc_dtype 
     char description[96];
     snprintf(description, sizeof description, "the dtype\t%s\nthe size\t%" PRId64 "\n",
              fsdpc_dtype_name(dtype), count);
-    fsdpc_subject subject = {"a tensor", 0, description, fsdpc_hash(description), NULL, 0};
+    fsdpc_subject subject = {
+        .name = "a tensor", .description = description, .signature = fsdpc_hash(description)};
     FSDPC_TRY(fsdpc_group_agree(group, &subject, FSDPC_ALL_REDUCE, error));
     fsdpc_transport *transport = group->transport;
     return fsdpc_group_settle(group, transport->all_reduce(transport, data, dtype, count, error));

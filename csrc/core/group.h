@@ -18,6 +18,7 @@ typedef struct fsdpc_group {
     uint64_t sequence;       // collectives launched so far
     fsdpc_history history;
     double waited;    // seconds, in the host's exchanges
+    int mismatches;   // how often the ranks have been told that they disagree
     bool out_of_step; // some rank has launched what another never will
 } fsdpc_group;
 
@@ -39,6 +40,8 @@ typedef struct fsdpc_subject {
     uint64_t signature;      // its hash
     const char *asker;       // in a prefetch, the unit that the rank is at; otherwise NULL
     uint32_t units;          // how many its model has, which may explain a mismatch
+    // For errors, or NULL: what `model` is called, and a description of all of that model.
+    const char *model_name, *model_description;
 } fsdpc_subject;
 
 // Succeeds if every rank is about to do the same thing. Otherwise all ranks get FSDPC_MISMATCH with
@@ -47,8 +50,9 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *, const fsdpc_subject *, fsdpc_opera
                                fsdpc_error *);
 
 // Takes the outcome of launching what was just agreed, and returns it. A rank that lacked the
-// memory, or refused the request, has launched nothing: if all ranks did, they go on, and otherwise
-// their next headers differ in sequence. After any other failure the group is out of step.
+// memory, or refused or declined the request, has launched nothing: if all ranks did, they go on,
+// and otherwise their next headers differ in sequence. After any other failure the group is out of
+// step.
 fsdpc_status fsdpc_group_settle(fsdpc_group *, fsdpc_status launch);
 
 // Fills `all` with each rank's gradient dtypes, `count` bytes each. Without `needed`, a rank may

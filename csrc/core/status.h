@@ -13,7 +13,8 @@ typedef enum fsdpc_status {
     FSDPC_MISMATCH, // the ranks disagree, and all of them get this status
     FSDPC_PEER,     // another rank died or gave up
     FSDPC_TIMEOUT,
-    FSDPC_HOST, // a callback of the host failed, and the host keeps the cause
+    FSDPC_HOST,     // a callback of the host failed, and the host keeps the cause
+    FSDPC_DECLINED, // the host would not launch a collective, and may keep the cause
 } fsdpc_status;
 
 typedef struct fsdpc_error {

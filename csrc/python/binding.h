@@ -14,7 +14,7 @@
 // Raises the exception that fits a failure.
 bool fsdpc_py_ok(fsdpc_status, const fsdpc_error *);
 
-// The other way, after a callback has raised. A RuntimeError, which is how process groups fail,
+// The other way, after a callback has raised. A plain RuntimeError, as process groups raise,
 // moves into `error` so that the core can say where it happened; any other exception stays set.
 fsdpc_status fsdpc_py_failure(fsdpc_error *);
 

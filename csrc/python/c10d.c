@@ -1,5 +1,5 @@
 // The fabric over a torch process group: it hands the buffers to Python as DLPack capsules.
-#include "python/binding.h"
+#include "python/c10d.h"
 
 #include "transport/staged.h"
 
@@ -20,6 +20,13 @@ static PyObject *export_parts(const c10d *self, const fsdpc_collective *collecti
     return fsdpc_py_export(collective->owner, self->device, &view);
 }
 
+// Nothing stays open of a launch that raises, unless Ctrl-C or an exit has cut it short.
+static fsdpc_status launch_failure(fsdpc_error *error) {
+    bool declined = PyErr_ExceptionMatches(PyExc_Exception);
+    fsdpc_status status = fsdpc_py_failure(error);
+    return declined ? FSDPC_DECLINED : status;
+}
+
 static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_device *on,
                            const fsdpc_collective *collectives, int count, const char *label,
                            void **work, fsdpc_error *error) {
@@ -35,7 +42,7 @@ static fsdpc_status launch(fsdpc_fabric *table, const fsdpc_device *on,
     }
     *work = list ? PyObject_CallOneArg(self->launch, list) : NULL;
     Py_XDECREF(list);
-    fsdpc_status status = *work ? FSDPC_OK : fsdpc_py_failure(error);
+    fsdpc_status status = *work ? FSDPC_OK : launch_failure(error);
     PyGILState_Release(gil);
     return status;
 }
@@ -53,9 +60,18 @@ static fsdpc_status await(fsdpc_fabric *table, void *work, fsdpc_error *error) {
 // Called with the GIL, as the group closes or fails to connect.
 static void close_c10d(fsdpc_fabric *table) {
     c10d *self = (c10d *)table;
-    Py_DECREF(self->launch);
-    Py_DECREF(self->wait);
+    Py_CLEAR(self->launch);
+    Py_CLEAR(self->wait);
     PyMem_Free(self);
+}
+
+int fsdpc_py_c10d_traverse(const fsdpc_transport *transport, visitproc visit, void *arg) {
+    const fsdpc_fabric *fabric = fsdpc_staged_fabric(transport);
+    if (fabric && fabric->close == close_c10d) {
+        Py_VISIT(((const c10d *)fabric)->launch);
+        Py_VISIT(((const c10d *)fabric)->wait);
+    }
+    return 0;
 }
 
 fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *group, PyObject *launch_all,

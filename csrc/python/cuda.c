@@ -88,7 +88,10 @@ static fsdpc_status allocate_tensor(const fsdpc_cuda_lender *lender, int64_t byt
     if (tensor && table->dltensor_from_py_object_no_sync(tensor, &found) == 0) {
         *memory = (fsdpc_memory){(char *)found.data + found.byte_offset, drop_tensor, tensor};
     } else {
-        status = fsdpc_py_failure(error) == FSDPC_HOST ? FSDPC_HOST : classify(error);
+        bool interrupted = !PyErr_ExceptionMatches(PyExc_RuntimeError) &&
+                           !PyErr_ExceptionMatches(PyExc_MemoryError);
+        status = fsdpc_py_failure(error);
+        status = interrupted ? status : classify(error);
         Py_XDECREF(tensor);
     }
     PyGILState_Release(gil);

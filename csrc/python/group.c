@@ -2,6 +2,7 @@
 #include "python/binding.h"
 
 #include "cpu/cpu.h"
+#include "python/c10d.h"
 #include "transport/alone.h"
 #include "transport/fake.h"
 #include "transport/nccl.h"
@@ -68,8 +69,17 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     return (PyObject *)self;
 }
 
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+    fsdpc_py_group *self = (fsdpc_py_group *)object;
+    Py_VISIT(self->exchange);
+    Py_VISIT(self->timeout);
+    Py_VISIT(self->communicator);
+    return fsdpc_py_c10d_traverse(self->group.transport, visit, arg);
+}
+
 static void destroy(PyObject *object) {
     fsdpc_py_group *self = (fsdpc_py_group *)object;
+    PyObject_GC_UnTrack(object);
     fsdpc_group_close(&self->group);
     PyMem_Free((int *)self->group.host.job_ranks);
     Py_DECREF(self->device);
@@ -248,6 +258,10 @@ static PyObject *get_gathers_in_place(PyObject *self, void *unused) {
     return PyBool_FromLong(transport_of(self)->gathers_in_place);
 }
 
+static PyObject *get_mismatches(PyObject *self, void *unused) {
+    return PyLong_FromLong(((fsdpc_py_group *)self)->group.mismatches);
+}
+
 static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(meet_nearby, METH_NOARGS),
     FSDPC_PY_METHOD(connect_nearby, METH_VARARGS),
@@ -265,6 +279,7 @@ static PyGetSetDef properties[] = {
     {.name = "is_nearby", .get = get_is_nearby},
     {.name = "overlaps", .get = get_overlaps},
     {.name = "gathers_in_place", .get = get_gathers_in_place},
+    {.name = "mismatches", .get = get_mismatches},
     {0},
 };
 
@@ -272,9 +287,10 @@ PyTypeObject fsdpc_py_group_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "fsdpc._C.Group",
     .tp_basicsize = sizeof(fsdpc_py_group),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,
     .tp_dealloc = destroy,
+    .tp_traverse = traverse,
     .tp_methods = methods,
     .tp_getset = properties,
 };

@@ -26,7 +26,13 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     return (PyObject *)self;
 }
 
+static int traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((latch *)self)->action);
+    return 0;
+}
+
 static void destroy(PyObject *self) {
+    PyObject_GC_UnTrack(self);
     Py_DECREF(((latch *)self)->action);
     Py_TYPE(self)->tp_free(self);
 }
@@ -37,9 +43,10 @@ PyTypeObject fsdpc_py_latch_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "fsdpc._C.Latch",
     .tp_basicsize = sizeof(latch),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = create,
     .tp_dealloc = destroy,
+    .tp_traverse = traverse,
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(latch, call),
     .tp_members = members,

@@ -14,7 +14,7 @@ static PyObject *out_of_device_memory(void) {
 }
 
 bool fsdpc_py_ok(fsdpc_status status, const fsdpc_error *error) {
-    if (status == FSDPC_OK || status == FSDPC_HOST) // a callback that fails leaves its exception
+    if (status == FSDPC_OK || PyErr_Occurred()) // a callback that fails leaves its exception
         return status == FSDPC_OK;
     PyObject *type = status == FSDPC_BAD_ARGUMENT       ? PyExc_ValueError
                      : status == FSDPC_UNSUPPORTED      ? PyExc_NotImplementedError
@@ -37,6 +37,10 @@ fsdpc_status fsdpc_py_failure(fsdpc_error *error) {
     fsdpc_fail(error, FSDPC_PEER, "%s", message ? message : "the process group failed");
     PyErr_Clear();
     Py_XDECREF(text);
+    if (type != PyExc_RuntimeError) {
+        PyErr_Restore(type, value, traceback);
+        return FSDPC_HOST;
+    }
     Py_XDECREF(type);
     Py_XDECREF(value);
     Py_XDECREF(traceback);

@@ -3,6 +3,9 @@
 
 #include <structmember.h>
 
+#include "python/c10d.h"
+#include "python/heap.h"
+
 // A unit may work on each of its groups, and no other thread may meanwhile.
 static bool claim(py_unit *self) {
     for (int g = 0; g < GROUPS; g++)
@@ -31,30 +34,56 @@ static bool brief(py_unit *self) {
 
 // Units that were dropped with a job open while a call was at work on their group: by a signal
 // handler, a collection or another thread. The job cannot be ended until that call has returned.
+// The list holds a reference to each.
 static py_unit *orphans;
+
+// Ending a job may call the unit's collectives, so it comes before the collector takes those apart.
+static void end_jobs(PyObject *object) {
+    py_unit *self = (py_unit *)object;
+    fsdpc_unit *unit = &self->unit;
+    if (!fsdpc_unit_is_gathering(unit) && !unit->reduction.plan &&
+        !fsdpc_unit_last_stage(unit)->reduction.plan)
+        return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (claim(self)) {
+        fsdpc_error ignored;
+        fsdpc_unit_release(unit, &ignored);
+        PyErr_Clear();
+        fsdpc_unit_reset(unit, false, &ignored);
+        unclaim(self);
+    } else {
+        self->next_orphan = orphans;
+        orphans = (py_unit *)Py_NewRef(object);
+    }
+    PyErr_Restore(type, value, traceback);
+}
+
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+    py_unit *self = (py_unit *)object;
+    for (int g = 0; g < GROUPS; g++)
+        Py_VISIT(self->groups[g]);
+    Py_VISIT(self->gathered);
+    Py_VISIT(self->gradients);
+    return fsdpc_py_c10d_traverse(self->unit.transport, visit, arg);
+}
 
 static void destroy(PyObject *object) {
     py_unit *self = (py_unit *)object;
-    PyObject *type, *value, *traceback; // cancelling an open job may run Python
-    PyErr_Fetch(&type, &value, &traceback);
-    fsdpc_unit *unit = &self->unit;
-    bool open = fsdpc_unit_is_gathering(unit) || unit->reduction.plan ||
-                fsdpc_unit_last_stage(unit)->reduction.plan;
-    bool ends_now = !open || claim(self);
-    if (ends_now)
-        fsdpc_unit_clear(unit);
-    PyErr_Restore(type, value, traceback);
-    if (!ends_now) {
-        self->next_orphan = orphans;
-        orphans = self;
+    if (PyObject_CallFinalizerFromDealloc(object) != 0)
         return;
-    }
-    if (open)
-        unclaim(self);
+    PyObject_GC_UnTrack(object);
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    fsdpc_unit_clear(&self->unit);
+    PyErr_Restore(type, value, traceback);
     Py_XDECREF(self->gradients);
     Py_XDECREF(self->gathered);
+    Py_XDECREF(self->model);
     for (int g = 0; g < GROUPS; g++)
         Py_XDECREF(self->groups[g]);
+    if (self->keeps_heap) // a model that goes on training takes what it needs again
+        fsdpc_heap_let_go();
     Py_TYPE(object)->tp_free(object);
 }
 
@@ -64,7 +93,8 @@ static bool conclude(py_unit *self, fsdpc_status status, const fsdpc_error *erro
     for (orphans = NULL; waiting;) {
         py_unit *orphan = waiting;
         waiting = orphan->next_orphan;
-        destroy((PyObject *)orphan);
+        end_jobs((PyObject *)orphan);
+        Py_DECREF(orphan);
     }
     if (!self->unit.reduction.plan)
         Py_CLEAR(self->gradients);
@@ -145,12 +175,34 @@ static PyObject *set_collectives(py_unit *self, PyObject *args) {
         conclude(self, fsdpc_unit_set_transport(&self->unit, transport, &error), &error));
 }
 
+// Takes over `texts`, which may be NULL: the model's name and its description, as bytes.
+static void describe_model(py_unit *self, PyObject *texts) {
+    fsdpc_unit *stages[] = {&self->unit, self->unit.replicas, self->unit.neighbours};
+    for (int g = 0; g < GROUPS; g++)
+        if (stages[g]) {
+            fsdpc_subject *subject = &stages[g]->subject;
+            subject->model_name = texts ? PyBytes_AS_STRING(PyTuple_GET_ITEM(texts, 0)) : NULL;
+            subject->model_description =
+                texts ? PyBytes_AS_STRING(PyTuple_GET_ITEM(texts, 1)) : NULL;
+        }
+    Py_XSETREF(self->model, texts);
+}
+
 static PyObject *set_name(py_unit *self, PyObject *args) {
     const char *name;
+    PyObject *number, *texts = NULL, *text;
     unsigned model;
-    bool ok = PyArg_ParseTuple(args, "sI|I", &name, &model, &self->unit.subject.units);
+    bool ok = PyArg_ParseTuple(args, "sO|I", &name, &number, &self->unit.subject.units) &&
+              PyArg_Parse(number, "I", &model);
+    if (ok && !PyLong_CheckExact(number)) // a Number, of _roots.py
+        ok = (texts = PyObject_GetAttrString(number, "texts")) &&
+             PyArg_ParseTuple(texts, "SS", &text, &text);
     if (ok)
         CHANGE(self, ok, fsdpc_unit_set_name(&self->unit, name, model, &error));
+    if (ok)
+        describe_model(self, texts);
+    else
+        Py_XDECREF(texts);
     return fsdpc_py_none_if(ok);
 }
 
@@ -363,7 +415,14 @@ static PyObject *end_forward(py_unit *self, PyObject *number) {
 
 // ---- Backward
 
+// For the moments at which a step holds most: all its activations, or a unit's whole gradients.
+static void keep_heap(py_unit *self) {
+    if ((self->keeps_heap = !self->unit.group->device->stream))
+        fsdpc_heap_keep();
+}
+
 static PyObject *begin_backward(py_unit *self, PyObject *unused) {
+    keep_heap(self);
     fsdpc_unit_begin_backward(&self->unit);
     Py_RETURN_NONE;
 }
@@ -429,6 +488,7 @@ static PyObject *start_reduction(py_unit *self, PyObject *tensors) {
         WORK(self, ok, fsdpc_unit_start_reduction(unit, gradients, &error));
     if (ok && unit->reduction.plan && !unit->reduction.flight)
         Py_XSETREF(self->gradients, Py_NewRef(tensors));
+    keep_heap(self);
     PyMem_Free(gradients);
     return fsdpc_py_none_if(ok);
 }
@@ -448,6 +508,7 @@ static PyObject *finish_reduction(py_unit *self, PyObject *tensors) {
     bool ok = earlier != NULL;
     if (ok)
         WORK(self, ok, fsdpc_unit_finish_reduction(unit, earlier, &fresh, &error));
+    keep_heap(self);
     PyObject *list = ok ? PyList_New(0) : NULL;
     fsdpc_py_cutter cutter = {.buffer = fresh, .device = unit->group->device};
     for (int i = 0; list && i < unit->plan->count; i++) {
@@ -550,9 +611,11 @@ PyTypeObject fsdpc_py_unit_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "fsdpc._C.Unit",
     .tp_basicsize = sizeof(py_unit),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,
     .tp_dealloc = destroy,
+    .tp_finalize = end_jobs,
+    .tp_traverse = traverse,
     .tp_methods = methods,
     .tp_members = members,
     .tp_getset = fsdpc_py_unit_properties,

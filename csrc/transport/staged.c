@@ -43,6 +43,10 @@ static void close_staged(fsdpc_transport *table) {
     free(table);
 }
 
+const fsdpc_fabric *fsdpc_staged_fabric(const fsdpc_transport *table) {
+    return table && table->close == close_staged ? ((const fsdpc_staged *)table)->fabric : NULL;
+}
+
 fsdpc_status fsdpc_staged_open(const fsdpc_device *device, int world, fsdpc_fabric *fabric,
                                bool in_place, fsdpc_transport **opened, fsdpc_error *error) {
     fsdpc_staged *self = malloc(sizeof *self);

@@ -12,3 +12,6 @@
 // are gathered straight into the gathered copy, by a collective each.
 fsdpc_status fsdpc_staged_open(const fsdpc_device *, int world, fsdpc_fabric *, bool in_place,
                                fsdpc_transport **, fsdpc_error *);
+
+// The fabric that a transport was made of. NULL for one of another kind, and for NULL.
+const fsdpc_fabric *fsdpc_staged_fabric(const fsdpc_transport *);

@@ -1,6 +1,5 @@
 """What differs between the CPU and CUDA."""
 
-import ctypes
 import functools
 import os
 import sys
@@ -14,7 +13,6 @@ from fsdpc._settings import open_cpu
 
 DRIVER_LIBRARY = "libcuda.so.1"
 _DLPACK_CUDA = 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def mesh_device(mesh: DeviceMesh) -> torch.device:
@@ -56,23 +54,6 @@ def has_symmetric_memory(device: torch.device) -> bool:
 def recycles_memory(device: torch.device) -> bool:
     """Whether keeping freed memory for the next gather pays. CUDA's allocator does that itself."""
     return device.type == "cpu"
-
-
-@functools.cache
-def keep_freed_memory(device: torch.device) -> None:
-    """Have glibc keep up to 1 GiB of free heap, as torch's CUDA allocator keeps its blocks.
-
-    It would return the gradients' pages to the kernel at every `zero_grad()`, and faulting them in
-    again costs more than a step's communication. The user's own settings win.
-    """
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "MMAP_THRESHOLD", "TOP_PAD")
-    )
-    libc = ctypes.CDLL(None)
-    if device.type == "cpu" and not tuned and hasattr(libc, "gnu_get_libc_version"):
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        # That stops this one from growing by itself, so it gets the value at which it would end.
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def input_device(device: torch.device) -> torch.device | None:

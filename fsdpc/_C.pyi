@@ -159,9 +159,6 @@ class Group:
     def overlaps(self) -> bool: ...
     @property
     def gathers_in_place(self) -> bool: ...
-    @property
-    def mismatches(self) -> int:
-        """How often the ranks have been told that they disagree."""
     def meet_nearby(self) -> None:
         """Collective. Raises OSError on every rank if they cannot share memory."""
     def connect_nearby(self, overlap_from_bytes: int = -1, /) -> None:

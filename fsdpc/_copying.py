@@ -84,7 +84,7 @@ def _copy_unit(unit: Unit, extra: list[Slot], memo: dict[int, Any]) -> None:
         slots.append(slot)
     twin: Unit = memo[id(unit)]
     twin.__init__(modules, slots, unit.data, dataclasses.replace(unit.options))  # type: ignore[misc]
-    twin.ticket.origin = unit.model.units[0].ticket
+    twin.ticket.is_copy = True
     twin.gathers_in_backward, twin.open_reductions = unit.gathers_in_backward, unit.open_reductions
     for slot in slots:
         slot.take_over(slot.shard)

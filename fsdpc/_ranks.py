@@ -31,7 +31,7 @@ class Ranks:
         self.rank, self.world = peers.rank, peers.world
         self.core = _C.Group(self.kernels, self.rank, peers.names, peers.exchange, peers.timeout)
         self.spares = Spares(devices.recycles_memory(device))
-        self.roots = Roots(self.core)
+        self.roots = Roots()
         self._checked = False
 
     @property

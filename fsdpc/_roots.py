@@ -1,42 +1,40 @@
 """Numbers that tell the models on one process group apart, though their units share names.
 
 Ranks must arrive at the same numbers without a word, though one of them may have built more: a
-trial, a dry run on meta, a copy to save. So a model is counted only among those that it could be
-mistaken for: they have its parameters, have had real shards, and are copies of the same model or of
-none. A dropped model keeps its place, since the ranks collect their garbage at different times.
+trial, a dry run on meta, a copy to save. So a model is counted only in its *family*, those that it
+could be mistaken for, and only once it has real shards. Where even a family's size differs between
+ranks, the engine compares just the families. A dropped model keeps its place, since the ranks
+collect their garbage at different times.
 """
 
-import collections
-import hashlib
+import struct
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torch.distributed.tensor import DTensor
 
-from fsdpc import _C
-
 if TYPE_CHECKING:
     from fsdpc._model import Model
     from fsdpc._unit import Unit
 
+_SIZE = struct.Struct("I")
+
 
 class Number(int):
-    """What the ranks compare. For its errors, the engine also reads a name and a description."""
+    """A model's place in its family, from 1."""
 
-    texts: tuple[bytes, bytes]
+    family: tuple[bytes, int, bytearray]  # an fsdpc_family, of csrc/core/group.h
 
 
 class Ticket:
     """A unit's claim to a number, which lapses when another unit encloses it."""
 
-    def __init__(self, era: int) -> None:
-        self.era = era
-        self.origin: Ticket | None = None  # that of the model which this is a copy of
+    def __init__(self) -> None:
         self.root: weakref.ref[Unit] | None = None
         self.description = b""  # as it was sharded, so that later changes keep twins apart
-        self.is_real = False
-        self.name = "an unused model"  # a copy has that of its first ancestor
+        self.is_real = self.is_copy = False
         self.number = 0
 
 
@@ -46,14 +44,12 @@ class Roots:
     By then it no longer matters in which order the ranks have sharded a model's blocks.
     """
 
-    def __init__(self, core: _C.Group) -> None:
-        self._core = core
+    def __init__(self) -> None:
         self._waiting: dict[Ticket, None] = {}
-        self._counts: collections.Counter[bytes] = collections.Counter()
+        self._sizes: dict[int, bytearray] = {}  # by signature; the engine reads them in place
 
     def add(self) -> Ticket:
-        # Ranks that have disagreed may have counted different models, so they start afresh.
-        ticket = Ticket(era=self._core.mismatches)
+        ticket = Ticket()
         self._waiting[ticket] = None
         return ticket
 
@@ -81,19 +77,13 @@ class Roots:
                 self.discard(ticket)
 
     def _count(self, ticket: Ticket) -> None:
-        origin = ticket.origin
-        family = _digest(ticket.description, ticket.era, origin and int(origin.number))
-        self._counts[family] += 1
-        count, since = self._counts[family], f" since mismatch {ticket.era}" * bool(ticket.era)
-        ticket.name = f"model {count}{since}" if origin is None else origin.name
-        name = ticket.name if origin is None else f"copy {count} of {ticket.name}"
-        ticket.number = number = Number(int.from_bytes(_digest(family, count)[:4], "little") or 1)
-        number.texts = name.encode(), ticket.description
-        ticket.origin = None
-
-
-def _digest(data: bytes, *more: int | None) -> bytes:
-    return hashlib.sha256(data + repr(more).encode()).digest()
+        made = "a copy" if ticket.is_copy else "an original"
+        description = f"the model\t{made}\n".encode() + ticket.description
+        signature = zlib.crc32(description)
+        size = self._sizes.setdefault(signature, bytearray(_SIZE.size))
+        ticket.number = number = Number(_SIZE.unpack(size)[0] + 1)
+        number.family = description, signature, size
+        _SIZE.pack_into(size, 0, number)
 
 
 def _shards_of(root: "Unit") -> Iterator[DTensor]:

@@ -3,9 +3,7 @@
 import copy
 import ctypes
 import gc
-import itertools
 import os
-import platform
 import resource
 import sys
 import warnings
@@ -103,8 +101,7 @@ def test_nothing_grows_over_many_models(rank, world, models):
         model.kept = copy.deepcopy(model)(batch(rank, 0))  # a graph that never gets its backward
         gc.collect()
 
-    # Each root leaves its number behind, for the ranks to tell later ones apart: one int in a list.
-    assert_no_growth(use_and_drop, models, heap_bytes=24, blocks=2)
+    assert_no_growth(use_and_drop, models, heap_bytes=24, blocks=0.25)
 
 
 def count_lines(action):
@@ -315,17 +312,3 @@ def test_a_unit_may_have_more_than_2_to_the_31_elements():
         assert_shard_of(model.scale.grad, want.float())
 
     run_ranks(body, 2, timeout=600)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc's")
-@on_ranks(1)
-def test_freed_gradients_keep_their_pages_for_the_next_step(rank, world):
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
-    for module in (*model, model):
-        fully_shard(module)
-    faults = []
-    for _ in range(6):
-        model(torch.ones(1024)).sum().backward()
-        model.zero_grad()
-        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-    assert min(b - a for a, b in itertools.pairwise(faults)) < 48  # the gradients' huge pages

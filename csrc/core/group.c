@@ -10,7 +10,7 @@
 typedef struct header {
     uint64_t sequence;
     uint64_t unit; // hash of its name
-    uint32_t model, operation;
+    uint32_t family, family_size, model, operation;
     uint64_t signature;
 } header;
 
@@ -19,7 +19,6 @@ typedef struct report {
     char place[240];
     int64_t description_bytes; // enough for the unit's, and for its model's
     int64_t units;
-    uint64_t model_name, model_description; // hashes
 } report;
 
 #define MAX_DESCRIPTION_BYTES ((int64_t)1 << 28)
@@ -54,8 +53,14 @@ static bool same_request(const header *a, const header *b) {
     return a->sequence == b->sequence && a->unit == b->unit && a->operation == b->operation;
 }
 
+// A rank that has built more of a family than another, as by a trial, counts them differently.
+// Nothing then says which of its models is which of the other's, so any may be.
+static bool same_model(const header *a, const header *b) {
+    return a->family == b->family && (a->model == b->model || a->family_size != b->family_size);
+}
+
 static bool same_place(const header *a, const header *b) {
-    return same_request(a, b) && a->model == b->model;
+    return same_request(a, b) && same_model(a, b);
 }
 
 // Names each place once, with the first rank that is there.
@@ -105,19 +110,13 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
                             fsdpc_operation operation, const header *headers, int other,
                             fsdpc_error *error) {
     const fsdpc_host *host = &group->host;
-    char numbered[32];
-    snprintf(numbered, sizeof numbered, "model %" PRIu32, subject->model);
-    const char *model = subject->model_name ? subject->model_name : numbered;
-    const char *whole = subject->model_description ? subject->model_description : "";
+    const char *whole = subject->family.description ? subject->family.description : "";
     size_t own_bytes = strlen(subject->description), whole_bytes = strlen(whole);
-    report mine = {.description_bytes =
-                       (int64_t)(own_bytes > whole_bytes ? own_bytes : whole_bytes) + 1,
-                   .units = subject->units,
-                   .model_name = fsdpc_hash(model),
-                   .model_description = fsdpc_hash(whole)};
-    snprintf(mine.place, sizeof mine.place, "%s%sthe %s of %s (%s)",
+    size_t longer = own_bytes > whole_bytes ? own_bytes : whole_bytes;
+    report mine = {.description_bytes = (int64_t)longer + 1, .units = subject->units};
+    snprintf(mine.place, sizeof mine.place, "%s%sthe %s of %s (model %" PRIu32 ")",
              subject->asker ? subject->asker : "", subject->asker ? ", prefetching by " : "",
-             fsdpc_operation_name(operation), subject->name, model);
+             fsdpc_operation_name(operation), subject->name, subject->model);
     report *reports = malloc((size_t)host->world * sizeof *reports);
     if (!reports)
         return fsdpc_no_memory(error);
@@ -127,13 +126,13 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
         if (same && headers[0].signature != headers[other].signature)
             status =
                 explain_settings(group, subject->name, subject->description, reports, other, error);
-        else if (same && reports[0].model_description != reports[other].model_description)
+        else if (same && headers[0].family != headers[other].family)
             status = explain_settings(group, "the ranks are in different models", whole, reports,
                                       other, error);
         else
             status = explain_places(host, headers, reports, error);
     }
-    if (status == FSDPC_MISMATCH && reports[0].model_name == reports[other].model_name &&
+    if (status == FSDPC_MISMATCH && headers[0].model == headers[other].model &&
         reports[0].units != reports[other].units)
         fsdpc_at(error, status,
                  "the number of units is %" PRId64 " on rank %d but %" PRId64 " on rank %d",
@@ -157,10 +156,9 @@ static fsdpc_status compare(fsdpc_group *group, const fsdpc_subject *subject, co
     for (int r = 0; status == FSDPC_OK && r < group->host.world; r++)
         group->out_of_step |= headers[r].sequence != mine->sequence;
     for (int r = 1; status == FSDPC_OK && r < group->host.world; r++)
-        if (memcmp(&headers[r], &headers[0], sizeof *mine) != 0)
+        if (!same_place(&headers[0], &headers[r]) || headers[0].signature != headers[r].signature)
             status = explain(group, subject, mine->operation, headers, r, error);
     group->out_of_step |= status != FSDPC_OK && status != FSDPC_MISMATCH;
-    group->mismatches += status == FSDPC_MISMATCH;
     free(headers);
     return status;
 }
@@ -174,9 +172,17 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *group, const fsdpc_subject *subject,
     uint64_t place = fsdpc_hash(subject->name);
     if (subject->asker)
         place = fsdpc_mix(place, fsdpc_hash(subject->asker));
-    header mine = {group->sequence, place, subject->model, operation, subject->signature};
-    uint64_t launch =
-        fsdpc_mix(fsdpc_mix(mine.unit, mine.signature), (uint64_t)mine.model << 32 | operation);
+    const fsdpc_family *family = &subject->family;
+    header mine = {.sequence = group->sequence,
+                   .unit = place,
+                   .family = family->signature,
+                   .family_size = family->size ? *family->size : 0,
+                   .model = subject->model,
+                   .operation = operation,
+                   .signature = subject->signature};
+    // It leaves out the family's size, which one rank may change alone.
+    uint64_t launch = fsdpc_mix(fsdpc_mix(mine.unit, mine.signature),
+                                fsdpc_mix((uint64_t)mine.family << 32 | mine.model, operation));
     if (group->nearby || !fsdpc_history_predicts(&group->history, launch))
         FSDPC_TRY(compare(group, subject, &mine, error));
     if (!group->nearby)

@@ -18,7 +18,6 @@ typedef struct fsdpc_group {
     uint64_t sequence;       // collectives launched so far
     fsdpc_history history;
     double waited;    // seconds, in the host's exchanges
-    int mismatches;   // how often the ranks have been told that they disagree
     bool out_of_step; // some rank has launched what another never will
 } fsdpc_group;
 
@@ -32,6 +31,13 @@ typedef enum fsdpc_operation {
 
 const char *fsdpc_operation_name(fsdpc_operation);
 
+// The models of this rank that have the same parameters and units.
+typedef struct fsdpc_family {
+    const char *description; // see description.h
+    uint32_t signature;      // its hash
+    const uint32_t *size;    // how many there have been; it grows
+} fsdpc_family;
+
 // What a collective is about.
 typedef struct fsdpc_subject {
     const char *name;
@@ -40,8 +46,8 @@ typedef struct fsdpc_subject {
     uint64_t signature;      // its hash
     const char *asker;       // in a prefetch, the unit that the rank is at; otherwise NULL
     uint32_t units;          // how many its model has, which may explain a mismatch
-    // For errors, or NULL: what `model` is called, and a description of all of that model.
-    const char *model_name, *model_description;
+    // Optional. `model` then counts within it, and binds only ranks whose families are of one size.
+    fsdpc_family family;
 } fsdpc_subject;
 
 // Succeeds if every rank is about to do the same thing. Otherwise all ranks get FSDPC_MISMATCH with

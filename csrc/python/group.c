@@ -258,10 +258,6 @@ static PyObject *get_gathers_in_place(PyObject *self, void *unused) {
     return PyBool_FromLong(transport_of(self)->gathers_in_place);
 }
 
-static PyObject *get_mismatches(PyObject *self, void *unused) {
-    return PyLong_FromLong(((fsdpc_py_group *)self)->group.mismatches);
-}
-
 static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(meet_nearby, METH_NOARGS),
     FSDPC_PY_METHOD(connect_nearby, METH_VARARGS),
@@ -279,7 +275,6 @@ static PyGetSetDef properties[] = {
     {.name = "is_nearby", .get = get_is_nearby},
     {.name = "overlaps", .get = get_overlaps},
     {.name = "gathers_in_place", .get = get_gathers_in_place},
-    {.name = "mismatches", .get = get_mismatches},
     {0},
 };
 

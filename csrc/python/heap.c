@@ -4,23 +4,34 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/auxv.h>
 #include <unistd.h>
 
 // malloc never maps a block of this size by itself, and freeing one makes it trim the heap.
 #define BLOCK ((uintptr_t)96 << 10)
 #define LEAST_GROWTH ((uintptr_t)1 << 20)
-#define HEADROOM ((uintptr_t)(getenv("HR") ? atoi(getenv("HR")) : 0) << 20)
 
 static void *lid;
 static uintptr_t covered; // the heap's end when the lid was last moved
 
 static uintptr_t heap_end(void) { return (uintptr_t)sbrk(0); }
 
+// Another thread may fork at any moment, and its child must not find a freed lid.
+static void replace_lid(void *block) {
+    void *old = lid;
+    lid = block;
+    free(old);
+}
+
 void fsdpc_heap_let_go(void) {
-    free(lid);
-    lid = NULL;
+    replace_lid(NULL);
     covered = 0;
+}
+
+static bool user_chooses_trimming(void) {
+    const char *tunables = getenv("GLIBC_TUNABLES");
+    return getenv("MALLOC_TRIM_THRESHOLD_") || (tunables && strstr(tunables, "trim_threshold"));
 }
 
 // malloc fills its holes first, so this takes blocks until one lies at `height`, and frees the
@@ -42,16 +53,12 @@ static void *block_at(uintptr_t height) {
 }
 
 void fsdpc_heap_keep(void) {
-#ifdef __GLIBC__
     static bool watches_forks;
     uintptr_t end = heap_end();
     if (end < covered + LEAST_GROWTH)
         return;
     if (!watches_forks && !(watches_forks = pthread_atfork(NULL, NULL, fsdpc_heap_let_go) == 0))
         return;
-    void *higher = block_at(end + HEADROOM);
-    free(lid);
-    lid = higher;
+    replace_lid(user_chooses_trimming() ? NULL : block_at(end));
     covered = heap_end();
-#endif
 }

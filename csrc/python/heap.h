@@ -4,7 +4,7 @@
 // gradients and activations would be faulted in again. It cannot give back what lies below a block
 // that is in use. So one block, the lid, is held above all that a backward has needed.
 //
-// Both functions need the GIL. They do nothing with another malloc.
+// Both functions need the GIL. With another malloc, the lid is one idle block.
 #pragma once
 
 // Moves the lid to the top of the heap, if that has grown past it. Otherwise it costs a comparison.

@@ -13,9 +13,23 @@ static PyObject *out_of_device_memory(void) {
     return type ? type : PyExc_MemoryError;
 }
 
+// Says where the exception that is set was raised. Notes came with Python 3.11.
+static void add_note(const fsdpc_error *error) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallMethod(value, "add_note", "s", error->message));
+    PyErr_Restore(type, value, traceback);
+}
+
 bool fsdpc_py_ok(fsdpc_status status, const fsdpc_error *error) {
-    if (status == FSDPC_OK || PyErr_Occurred()) // a callback that fails leaves its exception
-        return status == FSDPC_OK;
+    if (status == FSDPC_OK)
+        return true;
+    if (PyErr_Occurred()) { // a callback that fails leaves its exception
+        if (PyErr_ExceptionMatches(PyExc_RuntimeError))
+            add_note(error);
+        return false;
+    }
     PyObject *type = status == FSDPC_BAD_ARGUMENT       ? PyExc_ValueError
                      : status == FSDPC_UNSUPPORTED      ? PyExc_NotImplementedError
                      : status == FSDPC_UNAVAILABLE      ? PyExc_OSError

@@ -79,7 +79,7 @@ static void destroy(PyObject *object) {
     PyErr_Restore(type, value, traceback);
     Py_XDECREF(self->gradients);
     Py_XDECREF(self->gathered);
-    Py_XDECREF(self->model);
+    Py_XDECREF(self->family);
     for (int g = 0; g < GROUPS; g++)
         Py_XDECREF(self->groups[g]);
     if (self->keeps_heap) // a model that goes on training takes what it needs again
@@ -175,34 +175,36 @@ static PyObject *set_collectives(py_unit *self, PyObject *args) {
         conclude(self, fsdpc_unit_set_transport(&self->unit, transport, &error), &error));
 }
 
-// Takes over `texts`, which may be NULL: the model's name and its description, as bytes.
-static void describe_model(py_unit *self, PyObject *texts) {
-    fsdpc_unit *stages[] = {&self->unit, self->unit.replicas, self->unit.neighbours};
-    for (int g = 0; g < GROUPS; g++)
-        if (stages[g]) {
-            fsdpc_subject *subject = &stages[g]->subject;
-            subject->model_name = texts ? PyBytes_AS_STRING(PyTuple_GET_ITEM(texts, 0)) : NULL;
-            subject->model_description =
-                texts ? PyBytes_AS_STRING(PyTuple_GET_ITEM(texts, 1)) : NULL;
-        }
-    Py_XSETREF(self->model, texts);
+// Gives what `family` points into, or NULL with an exception. See Number, in _roots.py.
+static PyObject *read_family(PyObject *number, fsdpc_family *family) {
+    PyObject *parts = PyObject_GetAttrString(number, "family"), *size;
+    if (parts && PyArg_ParseTuple(parts, "yIY", &family->description, &family->signature, &size)) {
+        family->size = (const uint32_t *)(void *)PyByteArray_AS_STRING(size);
+        return parts;
+    }
+    Py_XDECREF(parts);
+    return NULL;
 }
 
 static PyObject *set_name(py_unit *self, PyObject *args) {
     const char *name;
-    PyObject *number, *texts = NULL, *text;
+    PyObject *number, *parts = NULL;
     unsigned model;
-    bool ok = PyArg_ParseTuple(args, "sO|I", &name, &number, &self->unit.subject.units) &&
-              PyArg_Parse(number, "I", &model);
-    if (ok && !PyLong_CheckExact(number)) // a Number, of _roots.py
-        ok = (texts = PyObject_GetAttrString(number, "texts")) &&
-             PyArg_ParseTuple(texts, "SS", &text, &text);
+    fsdpc_family family = {0};
+    fsdpc_unit *unit = &self->unit;
+    bool ok = PyArg_ParseTuple(args, "sO|I", &name, &number, &unit->subject.units) &&
+              PyArg_Parse(number, "I", &model) &&
+              (PyLong_CheckExact(number) || (parts = read_family(number, &family)));
     if (ok)
-        CHANGE(self, ok, fsdpc_unit_set_name(&self->unit, name, model, &error));
-    if (ok)
-        describe_model(self, texts);
-    else
-        Py_XDECREF(texts);
+        CHANGE(self, ok, fsdpc_unit_set_name(unit, name, model, &error));
+    if (ok) {
+        fsdpc_unit *stages[GROUPS] = {unit, unit->replicas, unit->neighbours};
+        for (int g = 0; g < GROUPS; g++)
+            if (stages[g])
+                stages[g]->subject.family = family;
+        Py_XSETREF(self->family, Py_XNewRef(parts));
+    }
+    Py_XDECREF(parts);
     return fsdpc_py_none_if(ok);
 }
 

@@ -13,7 +13,7 @@ typedef struct py_unit {
     fsdpc_py_group *groups[GROUPS];
     PyObject *gathered;  // that an open gather may be writing to
     PyObject *gradients; // of an open reduction that has yet to read them
-    PyObject *model;     // a tuple of the texts that its subject points to, or NULL
+    PyObject *family;    // the bytes that its subject's family points to, or NULL
     bool keeps_heap;     // a backward on the CPU has reached it
     struct py_unit *next_orphan;
 } py_unit;

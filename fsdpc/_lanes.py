@@ -71,8 +71,8 @@ def open_lanes(
 def _agree_on_descriptors(group: dist.ProcessGroup, lanes: int, exchange: Exchange) -> None:
     """A rank that runs out of them inside Gloo cannot tell the others, who wait for it."""
     interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
-    # Each has a socket for every peer, one that listens and a poller.
-    needed = lanes * interfaces * (group.size() + 1) + _PASSING_DESCRIPTORS
+    # Each has a socket for every peer, one that listens, a poller and both ends of a pipe.
+    needed = lanes * interfaces * (group.size() + 3) + _PASSING_DESCRIPTORS
     free, limit = _free_descriptors(needed), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     answers = exchange("" if free == needed else f"{free} free of {limit}, and needs {needed}")
     for rank, answer in zip(dist.get_process_group_ranks(group), answers, strict=True):

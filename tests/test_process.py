@@ -54,7 +54,7 @@ def step(model):
 @on_ranks(1)
 def test_freed_gradients_keep_their_pages_for_the_next_step(rank, world):
     model, faults = layers(), []
-    for _ in range(6):
+    for _ in range(12):  # the heap takes a few to settle
         step(model)
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
     assert min(b - a for a, b in itertools.pairwise(faults)) < 48  # the gradients' huge pages

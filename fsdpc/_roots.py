@@ -68,7 +68,7 @@ class Roots:
     def settle(self) -> None:
         """Comes before a unit's first collective, since its root may never be called."""
         for ticket in list(self._waiting):
-            root = ticket.root and ticket.root()
+            root = None if ticket.root is None else ticket.root()
             first = None if root is None else next(_shards_of(root), None)
             if ticket.is_real or (first is not None and not first.is_meta):
                 self._count(ticket)

@@ -38,8 +38,8 @@ def left_by_scratch_memory(*_):
     return resident() - before
 
 
-def layers(count=24):
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(count)))
+def layers():
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
     for module in (*model, model):
         fully_shard(module)
     return model
@@ -94,8 +94,9 @@ def test_the_heap_that_a_step_has_used_is_kept_only_for_its_model(rank, world, e
 
     if end == "setting":
         os.environ["MALLOC_TRIM_THRESHOLD_"] = "131072"
-    model = layers(1)
-    step(model)
+    model = fully_shard(nn.Linear(1024, 1))
+    for _ in range(8):
+        step(model)
     before = resident()
     scratch = [b"x" * (MB // 16) for _ in range(4096)]  # stands for activations
     step(model)
@@ -104,7 +105,7 @@ def test_the_heap_that_a_step_has_used_is_kept_only_for_its_model(rank, world, e
     if end == "drop":
         del model
         gc.collect()
-    assert (size_in_child() if end == "fork" else resident()) - before < 96 * MB
+    assert (size_in_child() if end == "fork" else resident()) - before < 32 * MB
 
 
 @contextlib.contextmanager

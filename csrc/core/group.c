@@ -132,7 +132,7 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
         else
             status = explain_places(host, headers, reports, error);
     }
-    if (status == FSDPC_MISMATCH && headers[0].model == headers[other].model &&
+    if (status == FSDPC_MISMATCH && reports[0].units && reports[other].units &&
         reports[0].units != reports[other].units)
         fsdpc_at(error, status,
                  "the number of units is %" PRId64 " on rank %d but %" PRId64 " on rank %d",

@@ -1,5 +1,6 @@
 #include "python/heap.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,8 +26,13 @@ static void replace_lid(void *block) {
 }
 
 void fsdpc_heap_let_go(void) {
-    replace_lid(NULL);
     covered = 0;
+    if (!lid)
+        return;
+    replace_lid(NULL);
+#ifdef __GLIBC__
+    malloc_trim(0); // small blocks may have settled beside the lid, and would hold all below them
+#endif
 }
 
 static bool user_chooses_trimming(void) {

@@ -10,5 +10,5 @@
 // Moves the lid to the top of the heap, if that has grown past it. Otherwise it costs a comparison.
 void fsdpc_heap_keep(void);
 
-// Frees the lid. A forked child does so by itself.
+// Frees the lid, and gives back the free pages that it held. A forked child does so by itself.
 void fsdpc_heap_let_go(void);

@@ -55,6 +55,7 @@ class Ranks:
 
     def connect(self) -> None:
         """Open the transport and check it, unless that is done. Collective the first time."""
+        self.roots.settle()
         if self._checked:
             return
         if self.core.transport is None:

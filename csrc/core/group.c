@@ -10,14 +10,15 @@
 typedef struct header {
     uint64_t sequence;
     uint64_t unit; // hash of its name
-    uint32_t model, operation;
+    uint32_t family, family_size, model, operation;
     uint64_t signature;
 } header;
 
 // What each rank says after a mismatch, ahead of its description.
 typedef struct report {
     char place[240];
-    int64_t description_bytes, units;
+    int64_t description_bytes; // enough for the unit's, and for its model's
+    int64_t units;
 } report;
 
 #define MAX_DESCRIPTION_BYTES ((int64_t)1 << 28)
@@ -48,9 +49,18 @@ static fsdpc_status exchange(fsdpc_group *group, const void *mine, void *all, in
     return ask_host(group, FSDPC_HEADER_LANE, mine, all, bytes, error);
 }
 
+static bool same_request(const header *a, const header *b) {
+    return a->sequence == b->sequence && a->unit == b->unit && a->operation == b->operation;
+}
+
+// A rank that has built more of a family than another, as by a trial, counts them differently.
+// Nothing then says which of its models is which of the other's, so any may be.
+static bool same_model(const header *a, const header *b) {
+    return a->family == b->family && (a->model == b->model || a->family_size != b->family_size);
+}
+
 static bool same_place(const header *a, const header *b) {
-    return a->sequence == b->sequence && a->unit == b->unit && a->model == b->model &&
-           a->operation == b->operation;
+    return same_request(a, b) && same_model(a, b);
 }
 
 // Names each place once, with the first rank that is there.
@@ -73,7 +83,7 @@ static fsdpc_status explain_places(const fsdpc_host *host, const header *headers
                       places);
 }
 
-static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *subject,
+static fsdpc_status explain_settings(fsdpc_group *group, const char *name, const char *description,
                                      const report *reports, int other, fsdpc_error *error) {
     const fsdpc_host *host = &group->host;
     int64_t bytes = 1;
@@ -84,7 +94,7 @@ static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *su
     if (!all)
         return fsdpc_no_memory(error);
     char *mine = all + host->world * bytes;
-    snprintf(mine, (size_t)bytes, "%s", subject->description);
+    snprintf(mine, (size_t)bytes, "%s", description);
     fsdpc_status status = exchange(group, mine, all, bytes, error);
     if (status == FSDPC_OK) {
         all[bytes - 1] = all[(other + 1) * bytes - 1] = '\0';
@@ -92,7 +102,7 @@ static fsdpc_status explain_settings(fsdpc_group *group, const fsdpc_subject *su
                                           host->job_ranks[other], error);
     }
     free(all);
-    return fsdpc_at(error, status, "%s", subject->name);
+    return fsdpc_at(error, status, "%s", name);
 }
 
 // Every rank has seen the same headers, so all take the same path through the exchanges here.
@@ -100,8 +110,10 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
                             fsdpc_operation operation, const header *headers, int other,
                             fsdpc_error *error) {
     const fsdpc_host *host = &group->host;
-    report mine = {.description_bytes = (int64_t)strlen(subject->description) + 1,
-                   .units = subject->units};
+    const char *whole = subject->family.description ? subject->family.description : "";
+    size_t own_bytes = strlen(subject->description), whole_bytes = strlen(whole);
+    size_t longer = own_bytes > whole_bytes ? own_bytes : whole_bytes;
+    report mine = {.description_bytes = (int64_t)longer + 1, .units = subject->units};
     snprintf(mine.place, sizeof mine.place, "%s%sthe %s of %s (model %" PRIu32 ")",
              subject->asker ? subject->asker : "", subject->asker ? ", prefetching by " : "",
              fsdpc_operation_name(operation), subject->name, subject->model);
@@ -109,11 +121,18 @@ static fsdpc_status explain(fsdpc_group *group, const fsdpc_subject *subject,
     if (!reports)
         return fsdpc_no_memory(error);
     fsdpc_status status = exchange(group, &mine, reports, sizeof mine, error);
-    if (status == FSDPC_OK)
-        status = same_place(&headers[0], &headers[other])
-                     ? explain_settings(group, subject, reports, other, error)
-                     : explain_places(host, headers, reports, error);
-    if (status == FSDPC_MISMATCH && headers[0].model == headers[other].model &&
+    if (status == FSDPC_OK) {
+        bool same = same_request(&headers[0], &headers[other]);
+        if (same && headers[0].signature != headers[other].signature)
+            status =
+                explain_settings(group, subject->name, subject->description, reports, other, error);
+        else if (same && headers[0].family != headers[other].family)
+            status = explain_settings(group, "the ranks are in different models", whole, reports,
+                                      other, error);
+        else
+            status = explain_places(host, headers, reports, error);
+    }
+    if (status == FSDPC_MISMATCH && reports[0].units && reports[other].units &&
         reports[0].units != reports[other].units)
         fsdpc_at(error, status,
                  "the number of units is %" PRId64 " on rank %d but %" PRId64 " on rank %d",
@@ -137,7 +156,7 @@ static fsdpc_status compare(fsdpc_group *group, const fsdpc_subject *subject, co
     for (int r = 0; status == FSDPC_OK && r < group->host.world; r++)
         group->out_of_step |= headers[r].sequence != mine->sequence;
     for (int r = 1; status == FSDPC_OK && r < group->host.world; r++)
-        if (memcmp(&headers[r], &headers[0], sizeof *mine) != 0)
+        if (!same_place(&headers[0], &headers[r]) || headers[0].signature != headers[r].signature)
             status = explain(group, subject, mine->operation, headers, r, error);
     group->out_of_step |= status != FSDPC_OK && status != FSDPC_MISMATCH;
     free(headers);
@@ -153,9 +172,17 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *group, const fsdpc_subject *subject,
     uint64_t place = fsdpc_hash(subject->name);
     if (subject->asker)
         place = fsdpc_mix(place, fsdpc_hash(subject->asker));
-    header mine = {group->sequence, place, subject->model, operation, subject->signature};
-    uint64_t launch =
-        fsdpc_mix(fsdpc_mix(mine.unit, mine.signature), (uint64_t)mine.model << 32 | operation);
+    const fsdpc_family *family = &subject->family;
+    header mine = {.sequence = group->sequence,
+                   .unit = place,
+                   .family = family->signature,
+                   .family_size = family->size ? *family->size : 0,
+                   .model = subject->model,
+                   .operation = operation,
+                   .signature = subject->signature};
+    // It leaves out the family's size, which one rank may change alone.
+    uint64_t launch = fsdpc_mix(fsdpc_mix(mine.unit, mine.signature),
+                                fsdpc_mix((uint64_t)mine.family << 32 | mine.model, operation));
     if (group->nearby || !fsdpc_history_predicts(&group->history, launch))
         FSDPC_TRY(compare(group, subject, &mine, error));
     if (!group->nearby)
@@ -166,7 +193,7 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *group, const fsdpc_subject *subject,
 
 fsdpc_status fsdpc_group_settle(fsdpc_group *group, fsdpc_status launch) {
     if (launch == FSDPC_NO_MEMORY || launch == FSDPC_NO_DEVICE_MEMORY ||
-        launch == FSDPC_UNSUPPORTED) {
+        launch == FSDPC_UNSUPPORTED || launch == FSDPC_DECLINED) {
         group->sequence--;
         fsdpc_history_clear(&group->history); // so that this rank asks before it launches again
     } else if (launch != FSDPC_OK) {
@@ -193,7 +220,8 @@ fsdpc_status fsdpc_group_all_reduce(fsdpc_group *group, void *data, fsdpc_dtype 
     char description[96];
     snprintf(description, sizeof description, "the dtype\t%s\nthe size\t%" PRId64 "\n",
              fsdpc_dtype_name(dtype), count);
-    fsdpc_subject subject = {"a tensor", 0, description, fsdpc_hash(description), NULL, 0};
+    fsdpc_subject subject = {
+        .name = "a tensor", .description = description, .signature = fsdpc_hash(description)};
     FSDPC_TRY(fsdpc_group_agree(group, &subject, FSDPC_ALL_REDUCE, error));
     fsdpc_transport *transport = group->transport;
     return fsdpc_group_settle(group, transport->all_reduce(transport, data, dtype, count, error));

@@ -31,6 +31,13 @@ typedef enum fsdpc_operation {
 
 const char *fsdpc_operation_name(fsdpc_operation);
 
+// The models of this rank that have the same parameters and units.
+typedef struct fsdpc_family {
+    const char *description; // see description.h
+    uint32_t signature;      // its hash
+    const uint32_t *size;    // how many there have been; it grows
+} fsdpc_family;
+
 // What a collective is about.
 typedef struct fsdpc_subject {
     const char *name;
@@ -39,6 +46,8 @@ typedef struct fsdpc_subject {
     uint64_t signature;      // its hash
     const char *asker;       // in a prefetch, the unit that the rank is at; otherwise NULL
     uint32_t units;          // how many its model has, which may explain a mismatch
+    // Optional. `model` then counts within it, and binds only ranks whose families are of one size.
+    fsdpc_family family;
 } fsdpc_subject;
 
 // Succeeds if every rank is about to do the same thing. Otherwise all ranks get FSDPC_MISMATCH with
@@ -47,8 +56,9 @@ fsdpc_status fsdpc_group_agree(fsdpc_group *, const fsdpc_subject *, fsdpc_opera
                                fsdpc_error *);
 
 // Takes the outcome of launching what was just agreed, and returns it. A rank that lacked the
-// memory, or refused the request, has launched nothing: if all ranks did, they go on, and otherwise
-// their next headers differ in sequence. After any other failure the group is out of step.
+// memory, or refused or declined the request, has launched nothing: if all ranks did, they go on,
+// and otherwise their next headers differ in sequence. After any other failure the group is out of
+// step.
 fsdpc_status fsdpc_group_settle(fsdpc_group *, fsdpc_status launch);
 
 // Fills `all` with each rank's gradient dtypes, `count` bytes each. Without `needed`, a rank may

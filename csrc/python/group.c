@@ -2,6 +2,7 @@
 #include "python/binding.h"
 
 #include "cpu/cpu.h"
+#include "python/c10d.h"
 #include "transport/alone.h"
 #include "transport/fake.h"
 #include "transport/nccl.h"
@@ -68,8 +69,17 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     return (PyObject *)self;
 }
 
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+    fsdpc_py_group *self = (fsdpc_py_group *)object;
+    Py_VISIT(self->exchange);
+    Py_VISIT(self->timeout);
+    Py_VISIT(self->communicator);
+    return fsdpc_py_c10d_traverse(self->group.transport, visit, arg);
+}
+
 static void destroy(PyObject *object) {
     fsdpc_py_group *self = (fsdpc_py_group *)object;
+    PyObject_GC_UnTrack(object);
     fsdpc_group_close(&self->group);
     PyMem_Free((int *)self->group.host.job_ranks);
     Py_DECREF(self->device);
@@ -272,9 +282,10 @@ PyTypeObject fsdpc_py_group_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "fsdpc._C.Group",
     .tp_basicsize = sizeof(fsdpc_py_group),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,
     .tp_dealloc = destroy,
+    .tp_traverse = traverse,
     .tp_methods = methods,
     .tp_getset = properties,
 };

@@ -13,9 +13,23 @@ static PyObject *out_of_device_memory(void) {
     return type ? type : PyExc_MemoryError;
 }
 
+// Says where the exception that is set was raised. Notes came with Python 3.11.
+static void add_note(const fsdpc_error *error) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallMethod(value, "add_note", "s", error->message));
+    PyErr_Restore(type, value, traceback);
+}
+
 bool fsdpc_py_ok(fsdpc_status status, const fsdpc_error *error) {
-    if (status == FSDPC_OK || status == FSDPC_HOST) // a callback that fails leaves its exception
-        return status == FSDPC_OK;
+    if (status == FSDPC_OK)
+        return true;
+    if (PyErr_Occurred()) { // a callback that fails leaves its exception
+        if (PyErr_ExceptionMatches(PyExc_RuntimeError))
+            add_note(error);
+        return false;
+    }
     PyObject *type = status == FSDPC_BAD_ARGUMENT       ? PyExc_ValueError
                      : status == FSDPC_UNSUPPORTED      ? PyExc_NotImplementedError
                      : status == FSDPC_UNAVAILABLE      ? PyExc_OSError
@@ -37,6 +51,10 @@ fsdpc_status fsdpc_py_failure(fsdpc_error *error) {
     fsdpc_fail(error, FSDPC_PEER, "%s", message ? message : "the process group failed");
     PyErr_Clear();
     Py_XDECREF(text);
+    if (type != PyExc_RuntimeError) {
+        PyErr_Restore(type, value, traceback);
+        return FSDPC_HOST;
+    }
     Py_XDECREF(type);
     Py_XDECREF(value);
     Py_XDECREF(traceback);

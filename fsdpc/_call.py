@@ -1,109 +1,47 @@
-"""One call of a unit's forward: its casts, and the marks by which backward finds the unit.
-
-A mark is a hook on an autograd node, or a node that changes no gradient. The engine runs the newest
-ready node first, so a mark on an output runs before everything that the call recorded, side losses
-included, and a mark on an input runs after all of it. Marks never break the bond between a tensor
-and its views, so in-place edits mean what they would without them.
-
-An input always gets a node of its own. Its producer's would be cheaper, but `autograd.grad` stops
-short of that one, and only the ranks that had recorded nothing in between could use it.
+"""One call of a unit's forward: what it casts, and where it puts its marks.
 
 A call knows its own nodes by their numbers. But each thread counts for itself, and on a GPU
 activations are recomputed on autograd's thread, so it also notes the nodes that it finds there.
 """
 
 import functools
-import itertools
+import operator
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from itertools import compress, filterfalse, repeat
+from typing import Any
 
 import torch
 
 from fsdpc import _C, _compat
-from fsdpc._containers import Substitution, find_tensors, may_change, tensors_hidden_in
+from fsdpc._casts import Loan, cast, note_cast_in_object, unlike
+from fsdpc._compat import transforms
+from fsdpc._containers import Search, Substitution, ends_of, named_by
+from fsdpc._marks import Visit, clock, feeding_others, hook, renew
 
-_clock = itertools.count()
+__all__ = ["Call", "Visit"]
+
+Tensors = dict[int, torch.Tensor]  # by id
+Reach = Callable[..., None]
+
+# How many older tensors in containers get a mark. One is enough, if backward reaches it.
+_WATCHED = 8
 _TABLES = frozenset(vars(torch.nn.Module()))
+_node_of = operator.attrgetter("grad_fn")
+_needs_gradient = operator.attrgetter("requires_grad")
+_is_cpu = operator.attrgetter("is_cpu")
 # Those whose calls have been searched for tensors beyond their arguments and outputs.
 _searched_widely: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-class Listener(Protocol):
-    def reach_output(self, visit: "Visit", time: int) -> None: ...
-    def reach_input(self, visit: "Visit", last: bool) -> None: ...
-    def open_visits(self) -> Iterable["Visit"]: ...
-
-
-class Visit:
-    """One use of a unit in a forward. For a list of modules, it spans a call of each."""
-
-    def __init__(self, unit: Listener) -> None:
-        self.unit = unit
-        self.began = next(_clock)
-        self.inputs = 0  # how many are marked
-        self.returned_input: int | None = None  # the time, if an input's mark is an output's too
-
-    def _reach_output(self, time: int, *_: Any) -> None:
-        self.unit.reach_output(self, time)
-
-    def _reach_input(self, last: bool, gradients: Sequence[torch.Tensor | None]) -> None:
-        if self.returned_input is not None and not last:
-            self.unit.reach_output(self, self.returned_input)
-        self.unit.reach_input(self, last)
-        if torch.is_grad_enabled():  # with create_graph, these are the outputs of a new graph
-            # It may run through any unit that backward is in, whose inputs may never be reached.
-            visits = dict.fromkeys([*self.unit.open_visits(), self])
-            for gradient, visit in itertools.product(gradients, visits):
-                if gradient is not None and (node := gradient.grad_fn) is not None:
-                    node.register_prehook(functools.partial(visit._reach_output, next(_clock)))
-
-
-class _Mark(torch.autograd.Function):
-    """Marks in place, so the tensor keeps its identity, its hooks and its attributes."""
-
-    @staticmethod
-    def forward(ctx: Any, reach: Callable[[], None], tensor: torch.Tensor) -> torch.Tensor:
-        ctx.reach = reach
-        ctx.mark_dirty(tensor)
-        ctx.set_materialize_grads(False)
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        ctx.reach()
-        return None, *grads
-
-
-def _mark_in_place(tensor: torch.Tensor, reach: Callable[..., None]) -> None:
-    version = _compat.version(tensor)
-    _Mark.apply(reach, tensor)
-    _compat.set_version(tensor, version)  # the values are those that autograd has saved
-
-
-def _hook(node: Any, reach: Callable[..., None]) -> None:
-    node.register_prehook(reach)
-    node.metadata[_hook] = True
-
-
-def _marked_view(tensor: torch.Tensor, reach: Callable[..., None]) -> torch.Tensor:
-    view = tensor.view_as(tensor)
-    assert view.grad_fn is not None
-    view.grad_fn.register_prehook(reach)
-    return view
-
-
-def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or tensor.dtype is dtype or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
-
-
 class Call:
-    _inputs: Substitution | None = None
-    _arguments: Any = None
-    _first_node = _first_own_node = 0
+    _arguments: Any = ()  # as forward sees them
+    _has_holders = False  # in which forward may leave tensors
+    _copies: Substitution | None = None
+    _loan: Loan | None = None
+    _first_node = 0
     _earlier_nodes: Container[Any] = ()
+    _is_transformed = False
     outcome = _C.NO_GRAPH  # also if forward raises
 
     def __init__(self, visit: Visit | None, module: torch.nn.Module | None) -> None:
@@ -113,62 +51,100 @@ class Call:
         """
         self._visit = visit if torch.is_grad_enabled() else None
         self.module = module
-        self._holders: list[Any] = []  # containers in which forward may leave tensors
-        self._marked: list[tuple[torch.Tensor, int, Any]] = []
+        self._inputs: list[tuple[torch.Tensor, Any]] = []  # and their nodes
+        self._watched: set[int] = set()
+
+    # ---- Going in
 
     def enter(
         self, arguments: Any, dtype: torch.dtype | None, device: torch.device | None, mark: bool
     ) -> Any:
         """The arguments as forward should see them."""
-        visit = self._visit if mark else None
-        found: dict[int, torch.Tensor] = {}
-        nested = False
-        if visit is not None or dtype is not None or device is not None:
-            args, kwargs = arguments
-            for value in (*args, *kwargs.values()):
-                if isinstance(value, torch.Tensor):
-                    found[id(value)] = value
-                elif value is not None:
-                    nested = True
-                    find_tensors(value, found)
-                    if visit is not None and may_change(value):
-                        self._holders.append(value)
-        if self._visit is not None and (self._holders or _compat.in_backward()):
-            self._note_earlier_nodes(arguments, dict(found))
-        self._first_node = _compat.nodes_recorded()
-        pairs = []
+        if not self._is_transformed and transforms.are_in_use():
+            self._is_transformed = True
+            if mark and transforms.is_tracing():
+                raise RuntimeError(_UNTRACEABLE.format(type(self.module).__name__))
+            with transforms.inside():
+                return self.enter(arguments, dtype, device, mark)
+        args, kwargs = self._arguments = arguments
+        converts = dtype is not None or device is not None
+        if self._visit is None and not converts:
+            return arguments
+        found: Tensors = {}
+        others = []
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Tensor):
+                found[id(value)] = value
+            elif value is not None:
+                others.append(value)
+        search = self._search_arguments(others, found, dtype, device) if others else None
+        if self._visit is not None and (self._has_holders or _compat.in_backward()):
+            self._note_earlier_nodes()
+
+        inputs, pairs = [], []
         for original in found.values():
-            tensor = _cast(original if device is None else original.to(device), dtype)
-            if visit is not None and tensor.requires_grad and tensor.layout is torch.strided:
-                base = _compat.base_of(tensor)
-                producer = (tensor if base is None else base).grad_fn
-                tensor = _marked_view(tensor, functools.partial(visit._reach_input, False))
-                self._marked.append((tensor, _compat.version(tensor), producer))
-                visit.inputs += 1
+            tensor = cast(original if device is None else original.to(device), dtype)
+            if mark and self._visit is not None and tensor.is_leaf and tensor.requires_grad:
+                tensor = _recomputed(tensor)
+            inputs.append(tensor)
             if tensor is not original:
                 pairs.append((original, tensor))
-        self._first_own_node = _compat.nodes_recorded()
-        if nested:
-            self._inputs = Substitution(pairs)
-            arguments = self._inputs.apply(arguments)
-        elif pairs:
-            new = {id(original): tensor for original, tensor in pairs}
-            args, kwargs = arguments
-            arguments = (
+        if pairs:
+            if search is not None:
+                self._copies = Substitution(search, pairs)
+            new = self._copies.stand_ins if self._copies else {id(old): t for old, t in pairs}
+            self._arguments = (
                 tuple(map(new.get, map(id, args), args)),
                 kwargs and {key: new.get(id(value), value) for key, value in kwargs.items()},
             )
-        self._arguments = arguments
-        return arguments
+        if self._visit is not None:
+            self._mark_inputs(inputs, self._visit if mark else None)
+        return self._arguments
 
-    def _note_earlier_nodes(self, arguments: Any, found: dict[int, torch.Tensor]) -> None:
-        if not found:
-            find_tensors(arguments, found)
-        module = self.module
-        if module is not None and module in _searched_widely and _compat.in_backward():
-            find_tensors([_attributes(module), tensors_hidden_in(arguments)], found)
-        bases = [base for base in map(_compat.base_of, found.values()) if base is not None]
-        self._earlier_nodes = {tensor.grad_fn for tensor in (*found.values(), *bases)}
+    def _search_arguments(
+        self,
+        values: list[Any],
+        found: Tensors,
+        dtype: torch.dtype | None,
+        device: torch.device | None,
+    ) -> Search:
+        """Add the tensors that need converting, and a few to mark."""
+        search = Search(values, glance=dtype is None and device is None)
+        self._has_holders = any(search.levels) and not all(
+            map(isinstance, search.holders(), repeat(tuple))
+        )
+        if search.met_objects and dtype is not None:
+            self._loan = Loan(values, dtype)
+        tensors = search.tensors.values()
+        found.update(unlike(tensors, dtype, device))
+        for tensor in ends_of(list(filter(_needs_gradient, tensors)), _WATCHED):
+            found[id(tensor)] = tensor
+        return search
+
+    def _note_earlier_nodes(self) -> None:
+        widely = self.module in _searched_widely and _compat.in_backward()
+        tensors = self._kept() if widely else self._in_arguments()
+        bases = compress(found := list(map(_compat.base_of, tensors)), _are_there(found))
+        self._earlier_nodes = {*map(_node_of, tensors), *map(_node_of, bases)}
+
+    def _mark_inputs(self, inputs: list[torch.Tensor], visit: Visit | None) -> None:
+        if self._is_transformed:
+            inputs = transforms.strands_of(inputs)
+        self._inputs = list(zip(inputs, map(_node_of, inputs), strict=True))
+        self._first_node = _compat.nodes_recorded()
+        if visit is None:
+            return
+        on_cpu = all(map(_is_cpu, inputs))
+        for tensor, node in self._inputs:
+            if tensor.requires_grad:
+                # A leaf's node runs as soon as it can, and so may that of another thread.
+                number = self._first_node if node is None else _compat.number_of(node)
+                in_order = number < self._first_node and tensor.is_cpu is on_cpu
+                visit.watch(tensor, number if in_order else None)
+                visit.inputs += 1
+                self._watched.add(id(tensor))
+
+    # ---- Coming out
 
     def leave(
         self,
@@ -178,139 +154,208 @@ class Call:
         is_trainable: Callable[[], bool],
     ) -> Any:
         """The output as the caller should see it. `gathered` has a view of each gathered copy."""
-        recorded = _compat.nodes_recorded() != self._first_own_node
-        found: dict[int, torch.Tensor] = {}
-        if searched := isinstance(output, torch.Tensor):
-            found[id(output)] = output
+        recorded = _compat.nodes_recorded() != self._first_node
+        if self._copies is not None:
+            self._copies.write_back()
+        if self._loan is not None:
+            self._loan.end()
+        if isinstance(output, torch.Tensor):
+            search, searched, found = None, True, {id(output): output}
         else:
-            searched = find_tensors(output, found) and bool(found)
-        if self._inputs is not None:
-            self._inputs.write_back()
+            search, searched, found = self._search_output(output, dtype)
 
         results = []
         for tensor in found.values():
-            result = _cast(tensor, dtype)
+            result = cast(tensor, dtype)
             for copy in gathered:
-                if _compat.shares_storage(result, copy):  # it must outlive the gathered copy
+                values = transforms.innermost(result) if self._is_transformed else result
+                if _compat.shares_storage(values, copy):  # it must outlive the gathered copy
                     result = result.clone()
             results.append(result)
         if (visit := self._visit) is not None:
-            reach = functools.partial(visit._reach_output, next(_clock))
-            if ends_here := len(results) == 1 and self._is_free(results[0]):
-                _hook(results[0].grad_fn, reach)
-                self.outcome = _C.MARKED_GRAPH
-            else:
-                ends_here = self._mark_outputs(results, visit, reach)
-            if not ends_here and recorded and self.module is not None:
-                self._holders += _attributes(self.module)  # where side losses are kept
-            if recorded and not searched:
-                self._holders += tensors_hidden_in((output, self._arguments))
-            if recorded and not (ends_here and searched) and self.module is not None:
-                _searched_widely.add(self.module)
-            if recorded and self._holders:
-                self._mark_deposits(found, reach)
-            for tensor, version, producer in self._marked:
-                # An edit in place leads backward past the input's mark, straight to its producer.
-                if producer is not None and _compat.version(tensor) != version:
-                    producer.register_prehook(functools.partial(visit._reach_input, True))
-            unmarked = self.outcome == _C.NO_GRAPH and (self._marked or is_trainable())
+            self._mark_outputs(results, visit, None if searched or not recorded else [output])
+            unmarked = self.outcome == _C.NO_GRAPH and (self._watched or is_trainable())
             if recorded and (unmarked or not searched):
                 self.outcome |= _C.HIDDEN_GRAPH
-        if isinstance(output, torch.Tensor):
+        if search is None:
             return results[0]
-        return Substitution(zip(found.values(), results, strict=True)).apply(output)
+        pairs = [pair for pair in zip(found.values(), results, strict=True) if operator.is_not(*pair)]
+        if not searched and pairs:
+            for _, result in pairs:
+                note_cast_in_object(result)
+        return Substitution(search, pairs).of(output) if pairs else output
 
-    def _mark_outputs(
-        self, results: list[torch.Tensor], visit: Visit, reach: Callable[..., None]
-    ) -> bool:
-        """Puts the marked tensors in the results' places. Returns whether one was made last."""
-        nodes = [result.grad_fn for result in results]
-        newest = _compat.nodes_recorded() - 1
-        ends_here = newest in map(_compat.number_of, filter(self._is_new, nodes))
-        feeding = _feeding_others(nodes, self._is_new)
-        for i, node in enumerate(nodes):
-            if node is None:
-                continue
+    def _search_output(
+        self, output: Any, dtype: torch.dtype | None
+    ) -> tuple[Search, bool, Tensors]:
+        """Also says whether no tensor can be hidden, and gives those that need any work."""
+        if dtype is None and self._has_holders:
+            # A container that is handed from unit to unit may grow with their number.
+            given = Search([*self._arguments[0], *self._arguments[1].values()], glance=True)
+            search = Search([output], skip=map(id, given.holders()))
+            search.add(Search(search.skipped, glance=True))
+        else:
+            search = Search([output])
+        searched = bool(search.tensors) and not search.met_objects
+        if search.met_objects and dtype is not None:
+            state = Search(self._surroundings(), glance=True, sealed=True).objects()
+            search = Search([output], objects=True, skip=map(id, state))
+        tensors = list(search.tensors.values())
+        if len(tensors) <= _WATCHED or self._is_transformed:
+            return search, searched, search.tensors
+        recorded = list(compress(tensors, _are_there(map(_node_of, tensors))))
+        unrecorded = compress(tensors, map(operator.is_, map(_node_of, tensors), repeat(None)))
+        chosen = [*self._own_among(recorded), *ends_of(recorded, _WATCHED), *unrecorded]
+        found = dict(zip(map(id, chosen), chosen, strict=True))
+        return search, searched, found | unlike(tensors, dtype)
+
+    def _mark_outputs(self, results: list[torch.Tensor], visit: Visit, hiding: Any) -> None:
+        """May replace results. `hiding` holds the output, if that may hide further tensors."""
+        time = next(clock)
+        reach = functools.partial(visit.reach_output, time, _compat.nodes_recorded() - 1)
+        kept = []
+        for tensor, node in self._inputs:
+            if tensor.grad_fn is not node:  # edited in place, so the caller holds an output
+                kept.append(tensor)
+        if self._has_holders:
+            kept += self._in_arguments()
+        plain = hiding is None and not self._is_transformed and len(results) == 1
+        if plain and _compat.base_of(results[0]) is None and self._is_newest(results[0]):
+            hook(results[0].grad_fn, reach)
             self.outcome = _C.MARKED_GRAPH
-            result, base = results[i], _compat.base_of(results[i])
+        else:
+            self._give_nodes(results)
+            outputs = self._strands(results)
+            own = self._own_among(outputs)
+            self._mark_older(outputs, own, visit, time)
+            kept += self._mark_own(results, own, kept, reach, hiding)
+        for tensor in self._own_among(self._strands(kept)) if kept else ():
+            hook(tensor.grad_fn, reach)
+
+    def _give_nodes(self, results: list[torch.Tensor]) -> None:
+        """Replace returned inputs by views, where nothing else would lead backward to the unit."""
+        recomputing = _compat.in_backward()  # and then the input may be in the first run's graph
+        if recomputing or not any(map(_node_of, self._strands(results))):
+            for i, result in enumerate(results):
+                strands = self._strands([result])
+                if recomputing:
+                    is_older = len(self._own_among(strands)) < len(strands)
+                else:
+                    is_older = not self._watched.isdisjoint(map(id, strands))
+                if is_older and result.layout is torch.strided:
+                    results[i] = result.view_as(result)
+
+    def _mark_older(
+        self, outputs: list[torch.Tensor], own: list[torch.Tensor], visit: Visit, time: int
+    ) -> None:
+        mine = set(map(id, own))
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                self.outcome = _C.MARKED_GRAPH
+                if id(tensor) not in mine and not _compat.in_backward():
+                    visit.pass_on(tensor, time, id(tensor) in self._watched)
+
+    def _mark_own(
+        self,
+        results: list[torch.Tensor],
+        own: list[torch.Tensor],
+        kept: list[torch.Tensor],
+        reach: Reach,
+        hiding: Any,
+    ) -> list[torch.Tensor]:
+        """Returns what else the call has left behind, if it had to look."""
+        nodes = list(map(_node_of, own))
+        newest = _compat.nodes_recorded() - 1
+        ends_here = newest in map(_compat.number_of, nodes)
+        # A new node would hide the uses that these have inside the unit.
+        used = feeding_others(nodes, self._is_own)
+        loose = any(_compat.number_of(node) != newest for node in set(nodes) - used)
+        more: list[torch.Tensor] = []
+        if newest >= self._first_node and (loose or not ends_here or hiding):
+            if self.module is not None:
+                _searched_widely.add(self.module)
+            more = self._kept(hiding)
+        if others := self._own_among([*kept, *more]):
+            used = feeding_others([*nodes, *map(_node_of, others)], self._is_own)
+        held = set(map(id, others))
+        renewed = {}
+        for tensor, node in zip(own, nodes, strict=True):
+            base = _compat.base_of(tensor)
+            stays = self._is_transformed or node in used
             # After an edit in place, a view's history leads to its base and past the view's mark.
-            if base is not None and (origin := base.grad_fn) is not None and origin not in feeding:
-                if self._is_own(origin) and (ends_here or node in feeding or base.retains_grad):
-                    _hook(origin, reach)
-                elif node not in feeding and self._is_new(origin):
-                    _mark_in_place(base, reach)  # to run before a side loss, which is newer
-            if node in feeding:
-                # A new node would hide its uses inside the unit from retain_grad and autograd.grad.
-                if self._is_own(node):
-                    _hook(node, reach)
-                else:  # a rank that uses only this one must still gather when the others do
-                    visit.returned_input = next(_clock)
-            elif self._is_free(result):
-                _hook(node, reach)
-            elif base is None:
-                _mark_in_place(result, reach)
-            else:  # a mark in place on a view would copy its gradient
-                results[i] = _marked_view(result, reach)
-        return ends_here
+            if base is not None and self._is_own(origin := base.grad_fn):
+                as_it_is = stays or ends_here or origin in used or base.retains_grad
+                hook(origin if as_it_is else renew(base).grad_fn, reach)
+            is_first = _compat.number_of(node) == newest and not _compat.hooks_of(tensor)
+            if not (stays or is_first or (base is not None and id(tensor) in held)):
+                renewed[id(tensor)] = new = renew(tensor)  # to run before an unknown side loss
+                node = new.grad_fn
+            hook(node, reach)
+        results[:] = map(renewed.get, map(id, results), results)
+        return more
 
-    def _mark_deposits(self, returned: dict[int, torch.Tensor], reach: Callable[..., None]) -> None:
-        """What forward has left in a container, an object or a module is an output too."""
-        found: dict[int, torch.Tensor] = {}
-        find_tensors(self._holders, found)
-        for key, tensor in found.items():
-            node = tensor.grad_fn
-            if key not in returned and node is not None and self._is_own(node):
-                _hook(node, reach)
+    # ---- Looking around
 
-    def _is_free(self, result: torch.Tensor) -> bool:
-        """Whether a hook on its node would run first, as a new node would: a mark for less work."""
+    def _in_arguments(self) -> Collection[torch.Tensor]:
+        args, kwargs = self._arguments
+        return Search([*args, *kwargs.values()], glance=True).tensors.values()
+
+    def _surroundings(self) -> list[Any]:
+        """Where a forward can keep things: its arguments, its layers, and variables it names."""
+        args, kwargs = self._arguments
+        values = [*args, *kwargs.values()]
+        layers = [] if self.module is None else list(self.module.modules())
+        functions = dict.fromkeys(getattr(type(layer), "forward", None) for layer in layers)
+        hooks: list[Any] = []
+        for attributes in map(vars, layers):
+            values += map(attributes.get, filterfalse(_TABLES.__contains__, attributes))
+            hooks += attributes["_forward_hooks"].values()
+        return values + named_by([*functions, *hooks, *values])
+
+    def _kept(self, output: Any = None) -> list[torch.Tensor]:
+        search = Search([output, *self._surroundings()], glance=True, sealed=True)
+        return list(search.tensors.values())
+
+    def _strands(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        if self._is_transformed:
+            return transforms.strands_of(tensors)
+        return list(filter(_needs_gradient, tensors))
+
+    def _is_newest(self, result: torch.Tensor) -> bool:
+        """Whether a hook on its node would run before anything else of this call."""
         node: Any = result.grad_fn
         return (
             node is not None
-            and _compat.base_of(result) is None
             and node not in self._earlier_nodes
-            and self._first_own_node <= _compat.number_of(node) == _compat.nodes_recorded() - 1
+            and self._first_node <= _compat.number_of(node) == _compat.nodes_recorded() - 1
             and not _compat.hooks_of(result)
-            and _hook not in node.metadata  # an inner unit's, which must run second
         )
 
-    def _is_new(self, node: Any) -> bool:
-        """Whether this call has made it: in forward, or to cast or mark an input."""
+    def _is_own(self, node: Any) -> bool:
         return (
             node is not None
             and self._first_node <= _compat.number_of(node) < _compat.nodes_recorded()
             and node not in self._earlier_nodes
         )
 
-    def _is_own(self, node: Any) -> bool:
-        return self._is_new(node) and _compat.number_of(node) >= self._first_own_node
+    def _own_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Those that this call has computed. The others, which may be many, cost no Python."""
+        tensors = list(compress(tensors, _are_there(map(_node_of, tensors))))
+        numbers = map(_compat.number_of, map(_node_of, tensors))
+        recent = compress(tensors, map(self._first_node.__le__, numbers))
+        return [tensor for tensor in recent if self._is_own(tensor.grad_fn)]
 
 
-def _attributes(module: torch.nn.Module) -> list[Any]:
-    """What a module and those below it hold, other than torch's own tables."""
-    return [
-        value
-        for layer in module.modules()
-        for name, value in vars(layer).items()
-        if name not in _TABLES
-    ]
+def _are_there(values: Iterable[Any]) -> Iterable[bool]:
+    return map(operator.is_not, values, repeat(None))
 
 
-def _feeding_others(nodes: list[Any], is_new: Callable[[Any], bool]) -> set[Any]:
-    """Those of the new nodes that backward reaches from another of them."""
-    wanted = set(filter(is_new, nodes))
-    if len(wanted) < 2:
-        return set()
-    oldest = min(map(_compat.number_of, wanted))
-    stack, seen = list(wanted), set(wanted)
-    feeding: set[Any] = set()
-    while stack and len(feeding) < len(wanted) - 1:
-        for node, _ in stack.pop().next_functions:
-            if not is_new(node) or _compat.number_of(node) < oldest:
-                continue
-            if node in wanted:
-                feeding.add(node)
-            elif node not in seen:
-                seen.add(node)
-                stack.append(node)
-    return feeding
+def _recomputed(leaf: torch.Tensor) -> torch.Tensor:
+    """A recomputation's inputs are leaves, and its unit should be freed before backward goes on."""
+    return leaf.view_as(leaf) if _compat.in_backward() and leaf.layout is torch.strided else leaf
+
+
+_UNTRACEABLE = (
+    "{} is sharded, so a trace of it, such as torch.func.linearize makes, would outlive its "
+    "gathered parameters; use torch.func.jvp, or trace and run inside fsdpc.gathered(model)"
+)

@@ -1,148 +1,323 @@
-"""Finding and replacing the tensors in a module's arguments and results."""
+"""Finding and replacing the tensors in a module's arguments and results.
 
+Users' data may be of any size and depth. So nothing here recurses, and a search takes a whole level
+of nesting at a time, in loops that run in C.
+"""
+
+import collections
 import copy
 import dataclasses
 import enum
+import functools
 import gc
+import logging
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import is_, not_
 from typing import Any
 
 import torch
 
-_ATOMS = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum)
+_ATOMS = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, type)
 _TORCH_ATOMS = (torch.dtype, torch.device)
 # What leads on to the whole program, and not to a result.
-_ENDS = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.FrameType)
-_HIDDEN_DEPTH, _HIDDEN_WIDTH = 8, 4096  # an argument may lead to a whole data set
+_ENDS = (torch.nn.Module, types.ModuleType, types.FunctionType, types.FrameType, logging.Logger)
+# The bounds of a glance: its levels, the holders and the items of a level, and a holder's items.
+_DEPTH, _HOLDERS, _ITEMS = 12, 512, 4096
+_FEWEST, _MOST = 16, 256
 
 
-def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A container's keys and items, or None for any other value."""
-    if isinstance(value, tuple | list | set | frozenset):
-        return enumerate(value)
-    if isinstance(value, dict):
-        return value.items()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        if not isinstance(value, torch.nn.Module):
-            fields.update(getattr(value, "__dict__", ()))
-        return fields.items()
-    return None
+class _Kind(enum.IntEnum):
+    ATOM = enum.auto()
+    TENSOR = enum.auto()
+    END = enum.auto()
+    # Containers
+    SEQUENCE = enum.auto()
+    DICT = enum.auto()
+    DATACLASS = enum.auto()
+    # Objects
+    DEQUE = enum.auto()
+    OBJECT = enum.auto()
+    SEALED = enum.auto()  # it can be looked into, but not copied
 
 
-def may_change(value: Any) -> bool:
-    """Whether it is, or holds, a container into which a tensor could be put."""
-    if isinstance(value, tuple):
-        return any(map(may_change, value))
-    return isinstance(value, list | dict | set) or dataclasses.is_dataclass(value)
+@functools.lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> _Kind:
+    for bases, kind in (
+        (torch.Tensor, _Kind.TENSOR),
+        (_ATOMS + _TORCH_ATOMS, _Kind.ATOM),
+        (_ENDS, _Kind.END),
+        ((tuple, list, set, frozenset), _Kind.SEQUENCE),
+        (dict, _Kind.DICT),
+        (collections.deque, _Kind.DEQUE),
+    ):
+        if issubclass(cls, bases):
+            return kind
+    if dataclasses.is_dataclass(cls):
+        return _Kind.DATACLASS
+    if hasattr(cls, "__del__"):  # a copy would release what the original still uses
+        return _Kind.SEALED
+    try:
+        if cls is not types.MappingProxyType:
+            _blank(cls)
+    except TypeError:  # part of its state is in C
+        return _Kind.SEALED
+    return _Kind.OBJECT
 
 
-def find_tensors(value: Any, found: dict[int, torch.Tensor], seen: set[int] | None = None) -> bool:
-    """Add each tensor to `found`, under its id. Returns False if an object may hide more."""
-    if isinstance(value, torch.Tensor):
-        found[id(value)] = value
-        return True
-    if isinstance(value, _ATOMS):
-        return True
-    entries = _entries(value)
-    if entries is None:
-        return isinstance(value, _TORCH_ATOMS)
-    if seen is None:
-        seen = set()
-    elif id(value) in seen:  # a container may refer to its parent
-        return True
-    seen.add(id(value))
-    complete = True
-    for _, item in entries:
-        complete &= find_tensors(item, found, seen)
-    return complete
+def _blank(cls: Any) -> Any:
+    base: Any = types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+    return base.__new__(cls)
 
 
-def tensors_hidden_in(value: Any) -> list[torch.Tensor]:
-    """Those that a few steps through containers and any objects' attributes lead to."""
-    tensors: list[torch.Tensor] = []
-    seen: set[int] = set()
-    level = [value]
-    for _ in range(_HIDDEN_DEPTH):
-        fresh = {id(item): item for item in level[:_HIDDEN_WIDTH] if id(item) not in seen}
-        seen.update(fresh)
-        tensors += [item for item in fresh.values() if isinstance(item, torch.Tensor)]
-        level = gc.get_referents(*(item for item in fresh.values() if not isinstance(item, _ENDS)))
-    return tensors
+def ends_of(items: Any, count: int) -> Collection[Any]:
+    """At most `count` of the items: the first ones and the last ones."""
+    if len(items) <= count:
+        return items
+    if isinstance(items, set | frozenset):
+        return list(islice(items, count))
+    last = list(islice(reversed(items), count // 2))
+    return [*islice(items, count // 2), *reversed(last)]
 
 
-def _copy_with(container: Any, changes: dict[Any, Any]) -> Any:
-    duplicate: Any
-    if isinstance(container, tuple | set | frozenset):
-        items = [changes.get(index, item) for index, item in enumerate(container)]
-        kind: Any = type(container)
-        if isinstance(container, tuple) and kind is not tuple and not hasattr(kind, "n_fields"):
-            duplicate = tuple.__new__(kind, items)  # its own constructor may take anything
-            for name, item in getattr(container, "__dict__", {}).items():
-                same = (new for old, new in zip(container, items, strict=True) if old is item)
-                vars(duplicate)[name] = next(same, item)
-            return duplicate
-        return kind(items)
-    duplicate = copy.copy(container)
-    for key, item in changes.items():
-        if isinstance(duplicate, list | dict):
-            duplicate[key] = item
-        else:
-            object.__setattr__(duplicate, key, item)  # also for a frozen dataclass
-    # Some dicts offer their items as attributes, from a second table or from the same one.
-    if isinstance(container, dict) and hasattr(container, "__dict__"):
-        if vars(container) is container:
-            duplicate.__dict__ = duplicate
-        for key in changes.keys() & vars(duplicate).keys():
-            if vars(duplicate)[key] is container[key]:
-                vars(duplicate)[key] = changes[key]
+class Search:
+    """The tensors that some values are or hold."""
+
+    def __init__(
+        self,
+        values: Sequence[Any],
+        *,
+        glance: bool = False,
+        objects: bool = False,
+        sealed: bool = False,
+        skip: Iterable[int] = (),
+    ) -> None:
+        """It enters containers, if asked also `objects` that can be copied and `sealed` ones.
+
+        A `glance` does bounded work: of a long container it takes both ends, where additions are.
+        `skip` has the ids of holders to stay out of.
+        """
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.levels: list[list[Any]] = []  # the holders that it has entered, the outermost first
+        self.met_objects = False  # that it has not entered, and that may hide more tensors
+        self.skipped: list[Any] = []
+        last = _Kind.SEALED if sealed else _Kind.OBJECT if objects else _Kind.DATACLASS
+        most_holders = _HOLDERS + len(values)
+        avoided = frozenset(skip)
+        seen = set(avoided)
+        while values:
+            kinds = list(map(_kind_of, map(type, values)))
+            holders: list[Any] = []
+            inner: list[Any] = []
+            for kind in dict.fromkeys(kinds):
+                if kind is _Kind.ATOM:
+                    continue
+                alike = list(compress(values, map(is_, kinds, repeat(kind))))
+                by_id = dict(zip(map(id, alike), alike, strict=True))
+                if kind is _Kind.TENSOR:
+                    self.tensors.update(by_id)
+                elif kind is _Kind.END or kind > last:
+                    self.met_objects = True
+                elif not glance or len(self.levels) < _DEPTH:
+                    alike = list(compress(by_id.values(), map(not_, map(seen.__contains__, by_id))))
+                    self.skipped += compress(by_id.values(), map(avoided.__contains__, by_id))
+                    seen.update(by_id)
+                    if glance:
+                        alike = list(ends_of(alike, most_holders))
+                    holders += alike
+                    inner += _contents(alike, kind, glance)
+            self.levels.append(holders)
+            values = inner
+
+    def add(self, other: "Search") -> None:
+        self.tensors.update(other.tensors)
+        known = set(map(id, self.holders()))
+        for level in other.levels:
+            self.levels.append(list(compress(level, map(not_, map(known.__contains__, map(id, level))))))
+        self.met_objects |= other.met_objects
+
+    def holders(self) -> Iterator[Any]:
+        return chain.from_iterable(self.levels)
+
+    def objects(self) -> list[Any]:
+        """The holders that are no containers."""
+        kinds = map(_kind_of, map(type, self.holders()))
+        return list(compress(self.holders(), map(_Kind.DATACLASS.__lt__, kinds)))
+
+
+def _contents(holders: list[Any], kind: _Kind, glance: bool) -> Iterable[Any]:
+    if kind not in (_Kind.SEQUENCE, _Kind.DICT, _Kind.DEQUE):
+        return gc.get_referents(*holders)  # which runs none of their code
+    rows: list[Any] = list(map(dict.values, holders)) if kind is _Kind.DICT else holders
+    if glance and rows:
+        width = min(max(_ITEMS // len(rows), _FEWEST), _MOST)
+        if max(map(len, rows)) > width:
+            rows = list(map(ends_of, rows, repeat(width)))
+    return chain.from_iterable(rows)
+
+
+def named_by(values: Iterable[Any]) -> list[Any]:
+    """The globals, and variables of enclosing functions, that the functions among these mention."""
+    named = []
+    for function in dict.fromkeys([v for v in values if type(v) is types.FunctionType]):
+        named += gc.get_referents(*function.__closure__ or ())
+        named += map(function.__globals__.get, function.__code__.co_names)
+    return named
+
+
+# ---- Replacing
+
+
+def _slots(holder: Any) -> Iterator[tuple[Any, Any]]:
+    for cls in type(holder).__mro__:
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if type(slot) is types.MemberDescriptorType:
+                try:
+                    yield slot, slot.__get__(holder)
+                except AttributeError:  # it is empty
+                    continue
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    return vars(holder) if type(holder).__dictoffset__ else {}
+
+
+def _entries(holder: Any) -> list[tuple[Any, Any]]:
+    """The keys and items of a holder that can be changed."""
+    if isinstance(holder, list | set | collections.deque):
+        return list(enumerate(holder))
+    if isinstance(holder, dict):
+        return list(holder.items())
+    return [*_attributes(holder).items(), *_slots(holder)]
+
+
+def _put(holder: Any, key: Any, item: Any) -> None:
+    if isinstance(holder, dict):
+        # Some dicts offer their items as attributes, from a second table.
+        if (attributes := _attributes(holder)).get(key, holder) is holder.get(key):
+            attributes[key] = item
+        holder[key] = item
+    elif isinstance(holder, list | collections.deque):
+        holder[key] = item
+    elif isinstance(key, str):
+        vars(holder)[key] = item
+    else:
+        key.__set__(holder, item)
+
+
+def _copy(holder: Any) -> Any:
+    if _kind_of(type(holder)) is _Kind.OBJECT:  # `copy` would trip over many a `__getattr__`
+        duplicate = _blank(type(holder))
+        for key, item in _entries(holder):
+            _put(duplicate, key, item)
+        return duplicate
+    duplicate = copy.copy(holder)
+    if isinstance(holder, dict) and _attributes(holder) is holder:
+        duplicate.__dict__ = duplicate
     return duplicate
 
 
+_FROZEN = (tuple, frozenset, types.MappingProxyType)
+
+
+def _parts(frozen: Any) -> Sequence[Any]:
+    return gc.get_referents(frozen) if type(frozen) is types.MappingProxyType else list(frozen)
+
+
+def _rebuild(frozen: Any, items: list[Any]) -> Any:
+    kind: Any = type(frozen)
+    if kind is types.MappingProxyType:
+        return kind(*items)
+    if not isinstance(frozen, tuple) or kind is tuple or hasattr(kind, "n_fields"):
+        return kind(items)
+    duplicate = tuple.__new__(kind, items)  # its own constructor may take anything
+    new = dict(zip(map(id, frozen), items, strict=True))
+    for name, item in _attributes(frozen).items():
+        vars(duplicate)[name] = new.get(id(item), item)
+    return duplicate
+
+
+def _leading_to(ids: Iterable[int], levels: list[list[Any]]) -> list[Any]:
+    """The holders from which any of those ids can be reached."""
+    reached, found, count = set(ids), [], -1
+    while count != len(found):  # a holder may also refer to one of its own level, or further out
+        count, rest = len(found), []
+        for level in reversed(levels):
+            contents = map(map, repeat(id), map(gc.get_referents, level))
+            apart = list(map(reached.isdisjoint, contents))
+            leading = list(compress(level, map(not_, apart)))
+            reached.update(map(id, leading))
+            found += leading
+            rest.append(list(compress(level, apart)))
+        levels = rest
+    return found
+
+
 class Substitution:
-    """Puts stand-ins in the place of some tensors, in copies of the containers that hold them."""
+    """Puts stand-ins in the place of some tensors, in copies of whatever holds them."""
 
-    def __init__(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        self._pairs: list[tuple[Any, Any]] = [(old, new) for old, new in pairs if old is not new]
-        self._stand_ins = {id(old): new for old, new in self._pairs}
-        self._copies: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
+    def __init__(
+        self,
+        search: Search,
+        pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+        in_place: bool = False,
+    ) -> None:
+        """With `in_place`, only the holders that cannot be changed are copied."""
+        self._pairs: list[tuple[Any, Any]] = list(pairs)
+        new = self.stand_ins = {id(old): stand_in for old, stand_in in self._pairs}
+        holders = _leading_to(new, search.levels) if new else []
+        frozen = {id(holder): holder for holder in holders if isinstance(holder, _FROZEN)}
+        mutable = [holder for holder in holders if id(holder) not in frozen]
+        if not in_place:
+            for holder in mutable:
+                self._add(holder, _copy(holder))
+        self._rebuild(frozen)
+        self._copies = []
+        for holder in mutable:
+            target = self.of(holder)
+            if isinstance(target, set):
+                items = list(map(self.of, target))
+                target.clear()
+                target.update(items)
+            else:
+                for key, item in _entries(target):
+                    if id(item) in new:
+                        _put(target, key, new[id(item)])
+            self._copies.append((holder, target, _entries(target)))
 
-    def apply(self, value: Any) -> Any:
-        if id(value) in self._stand_ins:
-            return self._stand_ins[id(value)]
-        if not self._stand_ins or isinstance(value, torch.Tensor):
-            return value
-        entries = _entries(value)
-        if entries is None:
-            return value
-        self._stand_ins[id(value)] = value  # for a container that refers to its parent
-        changes = {key: new for key, item in entries if (new := self.apply(item)) is not item}
-        if not changes:
-            return value
-        duplicate = self._stand_ins[id(value)] = _copy_with(value, changes)
-        self._pairs.append((value, duplicate))
-        if not isinstance(value, tuple | frozenset):
-            self._copies.append((value, duplicate, list(_entries(duplicate) or ())))
-        return duplicate
+    def of(self, value: Any) -> Any:
+        return self.stand_ins.get(id(value), value)
+
+    def _add(self, original: Any, stand_in: Any) -> None:
+        self._pairs.append((original, stand_in))
+        self.stand_ins[id(original)] = stand_in
+
+    def _rebuild(self, waiting: dict[int, Any]) -> None:
+        """Each of these needs the stand-ins of its parts first."""
+        stack = list(waiting.values())[::-1]
+        while stack:
+            parts = _parts(frozen := stack[-1])
+            if first := [part for part in parts if id(part) in waiting]:
+                stack += first
+            elif waiting.pop(id(stack.pop()), None) is not None:
+                self._add(frozen, _rebuild(frozen, list(map(self.of, parts))))
 
     def write_back(self) -> None:
         """Repeat on the original containers whatever has been done to their copies."""
+        originals = {id(new): old for old, new in self._pairs}
         for original, duplicate, before in self._copies:
-            after = list(_entries(duplicate) or ())
+            after = _entries(duplicate)
             if [(k, id(item)) for k, item in before] == [(k, id(item)) for k, item in after]:
                 continue
-            originals = {id(new): old for old, new in self._pairs}
             after = [(key, originals.get(id(item), item)) for key, item in after]
             if isinstance(original, list):
                 original[:] = [item for _, item in after]
             elif isinstance(original, set):
                 original.clear()
                 original.update(item for _, item in after)
-            elif isinstance(original, dict):
-                original.clear()
-                for key, item in after:
-                    original[key] = item
             else:
+                if isinstance(original, dict):
+                    original.clear()
                 for key, item in after:
-                    object.__setattr__(original, key, item)
+                    _put(original, key, item)

@@ -11,7 +11,7 @@ import torch
 
 from fsdpc import _compat
 from fsdpc._call import Visit
-from fsdpc._compat import devices
+from fsdpc._compat import devices, transforms
 from fsdpc._optimizers import watch
 from fsdpc._schedule import Prefetcher, Reductions
 
@@ -212,4 +212,4 @@ class _Backward:
     def __call__(self) -> None:
         model, spent = self._model, self._spent
         del self  # or a traceback would keep it alive
-        model.end_backward(spent)
+        transforms.outside(model.end_backward, spent)

@@ -11,7 +11,7 @@ from torch import nn
 
 from fsdpc import _C, _compat
 from fsdpc._call import Call, Visit
-from fsdpc._compat import devices, dtensors
+from fsdpc._compat import devices, dtensors, transforms
 from fsdpc._extended import ExtendedGroup
 from fsdpc._group import Group, Options
 from fsdpc._mesh import DataMesh
@@ -173,6 +173,8 @@ class Unit:
         self._asked_for = False
 
     def start_unshard(self) -> None:
+        if transforms.are_active():
+            return transforms.outside(self.start_unshard)
         if self.is_suspended:
             return None
         self._link_if_needed()
@@ -186,7 +188,7 @@ class Unit:
 
     def finish_unshard(self) -> None:
         if self._asked_for:
-            self._gather(_C.GATHER_FOR_USER)
+            transforms.outside(self._gather, _C.GATHER_FOR_USER)
 
     def reshard(self) -> None:
         self._asked_for = False
@@ -210,6 +212,8 @@ class Unit:
         self, module: nn.Module | None, arguments: Arguments, dtype: torch.dtype | None
     ) -> Arguments:
         """`module` is None unless torch's hooks are what closes the call."""
+        if transforms.are_active():
+            return transforms.outside(self._open_call, module, arguments, dtype)
         if self.is_suspended:
             self._calls.append(call := Call(None, module))
             home = devices.input_device(self.data.device) if self.options.root else None
@@ -271,6 +275,9 @@ class Unit:
     @_compat.hide_from_compiler
     def close_call(self, module: nn.Module | None, *_: Any) -> None:
         """Runs whether forward returned or raised."""
+        if transforms.are_active():
+            transforms.outside(self.close_call, module)
+            return
         if not self._calls:
             return
         self._outcome |= self._calls.pop().outcome

@@ -41,6 +41,8 @@ def call_at_end_of_backward(callback: Callable[[], None]) -> None:
 
 # These run for every unit and step, so they are not wrapped in Python functions.
 
+# A number for the running backward, or -1.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
 # Grows whenever this thread adds a node to an autograd graph.
 nodes_recorded: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 # What `nodes_recorded` gave just before a node was made.

@@ -8,19 +8,30 @@ import torch
 # By module. A test keeps this complete.
 NAMES = {
     "torch": """
+        _C._are_functorch_transforms_active
         _C._autograd._get_current_graph_task_keep_graph
         _C._autograd._unsafe_set_version_counter
         _C._current_graph_task_id
         _C._dynamo.eval_frame._FrameAction
         _C._dynamo.eval_frame._FrameExecStrategy
         _C._dynamo.eval_frame.set_code_exec_strategy
+        _C._functorch.get_unwrapped
+        _C._functorch.is_functorch_wrapped_tensor
+        _C._functorch.maybe_get_level
+        _C._functorch.peek_interpreter_stack
+        _C._functorch.pop_dynamic_layer_stack
+        _C._functorch.push_dynamic_layer_stack
+        _C._functorch.TransformType.Jvp
+        _C._get_dispatch_mode
         _C._is_alias_of
         _C._len_torch_dispatch_stack
+        _C._TorchDispatchModeKey.PROXY
         _C.DisableTorchFunctionSubclass
         _foreach_div_
         _foreach_mul_
         _foreach_norm
         autograd._get_sequence_nr
+        autograd.forward_ad._current_level
         autograd.profiler._is_profiler_enabled
         autograd.Variable._execution_engine.queue_callback
         nn.Module._apply

@@ -17,9 +17,7 @@ from fsdpc import _C, _compat
 from fsdpc._casts import Loan, cast, note_cast_in_object, unlike
 from fsdpc._compat import transforms
 from fsdpc._containers import Search, Substitution, ends_of, named_by
-from fsdpc._marks import Visit, clock, feeding_others, hook, renew
-
-__all__ = ["Call", "Visit"]
+from fsdpc._marks import Visit, clock, enclose, feeding_others, hook, renew
 
 Tensors = dict[int, torch.Tensor]  # by id
 Reach = Callable[..., None]
@@ -52,7 +50,7 @@ class Call:
         self._visit = visit if torch.is_grad_enabled() else None
         self.module = module
         self._inputs: list[tuple[torch.Tensor, Any]] = []  # and their nodes
-        self._watched: set[int] = set()
+        self._watched: dict[int, tuple[Any, int]] = {}  # by id: an input's hooks, and how many
 
     # ---- Going in
 
@@ -78,12 +76,14 @@ class Call:
             elif value is not None:
                 others.append(value)
         search = self._search_arguments(others, found, dtype, device) if others else None
-        if self._visit is not None and (self._has_holders or _compat.in_backward()):
+        if self._visit is not None and (self._has_holders or _compat.current_backward() >= 0):
             self._note_earlier_nodes()
 
         inputs, pairs = [], []
         for original in found.values():
-            tensor = cast(original if device is None else original.to(device), dtype)
+            tensor = original if device is None else original.to(device)
+            if dtype is not None:
+                tensor = cast(tensor, dtype)
             if mark and self._visit is not None and tensor.is_leaf and tensor.requires_grad:
                 tensor = _recomputed(tensor)
             inputs.append(tensor)
@@ -142,7 +142,8 @@ class Call:
                 in_order = number < self._first_node and tensor.is_cpu is on_cpu
                 visit.watch(tensor, number if in_order else None)
                 visit.inputs += 1
-                self._watched.add(id(tensor))
+                hooks = _compat.hooks_of(tensor) if in_order else ()
+                self._watched[id(tensor)] = hooks, len(hooks)
 
     # ---- Coming out
 
@@ -166,7 +167,7 @@ class Call:
 
         results = []
         for tensor in found.values():
-            result = cast(tensor, dtype)
+            result = tensor if dtype is None else cast(tensor, dtype)
             for copy in gathered:
                 values = transforms.innermost(result) if self._is_transformed else result
                 if _compat.shares_storage(values, copy):  # it must outlive the gathered copy
@@ -217,6 +218,9 @@ class Call:
         for tensor, node in self._inputs:
             if tensor.grad_fn is not node:  # edited in place, so the caller holds an output
                 kept.append(tensor)
+        for hooks, count in self._watched.values():
+            if len(hooks) > count:
+                enclose(hooks, count, reach)
         if self._has_holders:
             kept += self._in_arguments()
         plain = hiding is None and not self._is_transformed and len(results) == 1
@@ -241,7 +245,7 @@ class Call:
                 if recomputing:
                     is_older = len(self._own_among(strands)) < len(strands)
                 else:
-                    is_older = not self._watched.isdisjoint(map(id, strands))
+                    is_older = any(map(self._watched.__contains__, map(id, strands)))
                 if is_older and result.layout is torch.strided:
                     results[i] = result.view_as(result)
 

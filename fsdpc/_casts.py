@@ -20,8 +20,8 @@ _dtype, _device = operator.attrgetter("dtype"), operator.attrgetter("device")
 _cast_in_objects: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or tensor.dtype is dtype or not tensor.is_floating_point():
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype is dtype or not tensor.is_floating_point():
         return tensor
     return tensor.to(dtype)
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from fsdpc import _compat
 from fsdpc._compat import transforms
@@ -143,6 +144,13 @@ def hook(node: Any, reach: Callable[..., None]) -> None:
         if inner is not reach:
             marks.append((inner, node.register_prehook(inner)))
     node.metadata[hook] = marks
+
+
+def enclose(hooks: dict[int, Any], count: int, reach: Callable[..., None]) -> None:
+    """Keep a unit gathered for the hooks that its forward has put on an input, after its mark."""
+    key, *later = list(hooks)[count - 1 :]
+    if not all(type(hooks[other]) is _TensorHook for other in later):
+        hooks[RemovableHandle(hooks).id], hooks[key] = hooks[key], _TensorHook(reach)
 
 
 class _Mark(torch.autograd.Function):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fsdpc import _compat
-from fsdpc._call import Visit
 from fsdpc._compat import devices, transforms
+from fsdpc._marks import Visit
 from fsdpc._optimizers import watch
 from fsdpc._schedule import Prefetcher, Reductions
 

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from fsdpc import _C, _compat
-from fsdpc._call import Call, Visit
+from fsdpc._call import Call
 from fsdpc._compat import devices, dtensors, transforms
 from fsdpc._extended import ExtendedGroup
 from fsdpc._group import Group, Options
+from fsdpc._marks import Visit
 from fsdpc._mesh import DataMesh
 from fsdpc._model import Model
 from fsdpc._slots import Slot

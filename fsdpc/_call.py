@@ -61,7 +61,11 @@ class Call:
         if not self._is_transformed and transforms.are_in_use():
             self._is_transformed = True
             if mark and transforms.is_tracing():
-                raise RuntimeError(_UNTRACEABLE.format(type(self.module).__name__))
+                raise RuntimeError(
+                    f"{type(self.module).__name__} is sharded, so a trace of it, such as "
+                    "torch.func.linearize makes, would outlive its gathered parameters; use "
+                    "torch.func.jvp, or trace and run inside fsdpc.gathered(model)"
+                )
             with transforms.inside():
                 return self.enter(arguments, dtype, device, mark)
         args, kwargs = self._arguments = arguments
@@ -77,7 +81,9 @@ class Call:
                 others.append(value)
         search = self._search_arguments(others, found, dtype, device) if others else None
         if self._visit is not None and (self._has_holders or _compat.current_backward() >= 0):
-            self._note_earlier_nodes()
+            self._note_earlier_nodes(
+                [*found.values(), *(search.tensors.values() if search else ())]
+            )
 
         inputs, pairs = [], []
         for original in found.values():
@@ -110,9 +116,7 @@ class Call:
     ) -> Search:
         """Add the tensors that need converting, and a few to mark."""
         search = Search(values, glance=dtype is None and device is None)
-        self._has_holders = any(search.levels) and not all(
-            map(isinstance, search.holders(), repeat(tuple))
-        )
+        self._has_holders = not all(map(isinstance, search.holders(), repeat(tuple)))
         if search.met_objects and dtype is not None:
             self._loan = Loan(values, dtype)
         tensors = search.tensors.values()
@@ -121,9 +125,9 @@ class Call:
             found[id(tensor)] = tensor
         return search
 
-    def _note_earlier_nodes(self) -> None:
-        widely = self.module in _searched_widely and _compat.in_backward()
-        tensors = self._kept() if widely else self._in_arguments()
+    def _note_earlier_nodes(self, tensors: list[torch.Tensor]) -> None:
+        if _compat.in_backward() and self.module in _searched_widely:
+            tensors += self._kept_anywhere()
         bases = compress(found := list(map(_compat.base_of, tensors)), _are_there(found))
         self._earlier_nodes = {*map(_node_of, tensors), *map(_node_of, bases)}
 
@@ -160,10 +164,11 @@ class Call:
             self._copies.write_back()
         if self._loan is not None:
             self._loan.end()
+        given = Search(self._given(), glance=True) if self._has_holders else None
         if isinstance(output, torch.Tensor):
             search, searched, found = None, True, {id(output): output}
         else:
-            search, searched, found = self._search_output(output, dtype)
+            search, searched, found = self._search_output(output, dtype, given)
 
         results = []
         for tensor in found.values():
@@ -174,27 +179,30 @@ class Call:
                     result = result.clone()
             results.append(result)
         if (visit := self._visit) is not None:
-            self._mark_outputs(results, visit, None if searched or not recorded else [output])
+            kept = list(given.tensors.values()) if given else []
+            self._mark_outputs(results, kept, visit, None if searched or not recorded else [output])
             unmarked = self.outcome == _C.NO_GRAPH and (self._watched or is_trainable())
             if recorded and (unmarked or not searched):
                 self.outcome |= _C.HIDDEN_GRAPH
         if search is None:
             return results[0]
-        pairs = [pair for pair in zip(found.values(), results, strict=True) if operator.is_not(*pair)]
-        if not searched and pairs:
+        if all(map(operator.is_, found.values(), results)):
+            return output
+        pairs = [(a, b) for a, b in zip(found.values(), results, strict=True) if a is not b]
+        if not searched and dtype is not None:
             for _, result in pairs:
                 note_cast_in_object(result)
-        return Substitution(search, pairs).of(output) if pairs else output
+        return Substitution(search, pairs).of(output)
 
     def _search_output(
-        self, output: Any, dtype: torch.dtype | None
+        self, output: Any, dtype: torch.dtype | None, given: Search | None
     ) -> tuple[Search, bool, Tensors]:
         """Also says whether no tensor can be hidden, and gives those that need any work."""
-        if dtype is None and self._has_holders:
+        if dtype is None and given is not None:
             # A container that is handed from unit to unit may grow with their number.
-            given = Search([*self._arguments[0], *self._arguments[1].values()], glance=True)
             search = Search([output], skip=map(id, given.holders()))
-            search.add(Search(search.skipped, glance=True))
+            if search.skipped:
+                search.add(Search(search.skipped, glance=True))
         else:
             search = Search([output])
         searched = bool(search.tensors) and not search.met_objects
@@ -210,29 +218,35 @@ class Call:
         found = dict(zip(map(id, chosen), chosen, strict=True))
         return search, searched, found | unlike(tensors, dtype)
 
-    def _mark_outputs(self, results: list[torch.Tensor], visit: Visit, hiding: Any) -> None:
-        """May replace results. `hiding` holds the output, if that may hide further tensors."""
+    def _mark_outputs(
+        self, results: list[torch.Tensor], kept: list[torch.Tensor], visit: Visit, hiding: Any
+    ) -> None:
+        """May replace results. `hiding` holds the output, if that may hide further tensors.
+
+        Of the tensors that the caller has `kept`, those that forward has made are outputs too.
+        """
         time = next(clock)
         reach = functools.partial(visit.reach_output, time, _compat.nodes_recorded() - 1)
-        kept = []
         for tensor, node in self._inputs:
             if tensor.grad_fn is not node:  # edited in place, so the caller holds an output
                 kept.append(tensor)
         for hooks, count in self._watched.values():
             if len(hooks) > count:
                 enclose(hooks, count, reach)
-        if self._has_holders:
-            kept += self._in_arguments()
         plain = hiding is None and not self._is_transformed and len(results) == 1
-        if plain and _compat.base_of(results[0]) is None and self._is_newest(results[0]):
-            hook(results[0].grad_fn, reach)
+        if plain and self._is_newest(result := results[0]):
+            hook(result.grad_fn, reach)
+            # After an edit in place, a view's history leads to its base and past the view's mark.
+            if (base := _compat.base_of(result)) is not None and self._is_own(base.grad_fn):
+                hook(base.grad_fn, reach)
             self.outcome = _C.MARKED_GRAPH
         else:
             self._give_nodes(results)
             outputs = self._strands(results)
             own = self._own_among(outputs)
             self._mark_older(outputs, own, visit, time)
-            kept += self._mark_own(results, own, kept, reach, hiding)
+            used = self._find_uses(own, kept, hiding)
+            self._mark_own(results, own, used, set(map(id, kept)), reach)
         for tensor in self._own_among(self._strands(kept)) if kept else ():
             hook(tensor.grad_fn, reach)
 
@@ -259,34 +273,43 @@ class Call:
                 if id(tensor) not in mine and not _compat.in_backward():
                     visit.pass_on(tensor, time, id(tensor) in self._watched)
 
+    def _find_uses(
+        self, outputs: list[torch.Tensor], kept: list[torch.Tensor], hiding: Any
+    ) -> set[Any]:
+        """The nodes that have uses inside the unit, which a new node would hide.
+
+        While some of the graph is unexplained, it looks further for side losses to add to `kept`.
+        """
+        if _compat.nodes_recorded() == self._first_node:
+            return set()
+        if hiding:
+            kept += self._kept_anywhere(hiding)
+        looks = [] if hiding else [self._kept_anywhere, self._kept_on_layers]
+        count = -1
+        while True:
+            own = outputs + self._own_among(self._strands(kept)) if kept else outputs
+            if len(own) > count:
+                used, is_explained = feeding_others(map(_node_of, own), self._is_own)
+            if is_explained or not looks:
+                return used
+            count = len(own)
+            kept += looks.pop()()
+
     def _mark_own(
         self,
         results: list[torch.Tensor],
         own: list[torch.Tensor],
-        kept: list[torch.Tensor],
+        used: set[Any],
+        held: set[int],
         reach: Reach,
-        hiding: Any,
-    ) -> list[torch.Tensor]:
-        """Returns what else the call has left behind, if it had to look."""
+    ) -> None:
         nodes = list(map(_node_of, own))
         newest = _compat.nodes_recorded() - 1
         ends_here = newest in map(_compat.number_of, nodes)
-        # A new node would hide the uses that these have inside the unit.
-        used = feeding_others(nodes, self._is_own)
-        loose = any(_compat.number_of(node) != newest for node in set(nodes) - used)
-        more: list[torch.Tensor] = []
-        if newest >= self._first_node and (loose or not ends_here or hiding):
-            if self.module is not None:
-                _searched_widely.add(self.module)
-            more = self._kept(hiding)
-        if others := self._own_among([*kept, *more]):
-            used = feeding_others([*nodes, *map(_node_of, others)], self._is_own)
-        held = set(map(id, others))
         renewed = {}
         for tensor, node in zip(own, nodes, strict=True):
             base = _compat.base_of(tensor)
             stays = self._is_transformed or node in used
-            # After an edit in place, a view's history leads to its base and past the view's mark.
             if base is not None and self._is_own(origin := base.grad_fn):
                 as_it_is = stays or ends_here or origin in used or base.retains_grad
                 hook(origin if as_it_is else renew(base).grad_fn, reach)
@@ -296,29 +319,35 @@ class Call:
                 node = new.grad_fn
             hook(node, reach)
         results[:] = map(renewed.get, map(id, results), results)
-        return more
 
     # ---- Looking around
 
-    def _in_arguments(self) -> Collection[torch.Tensor]:
+    def _given(self) -> list[Any]:
         args, kwargs = self._arguments
-        return Search([*args, *kwargs.values()], glance=True).tensors.values()
+        return [*args, *kwargs.values()]
+
+    def _layers(self) -> list[torch.nn.Module]:
+        return [] if self.module is None else list(self.module.modules())
 
     def _surroundings(self) -> list[Any]:
         """Where a forward can keep things: its arguments, its layers, and variables it names."""
-        args, kwargs = self._arguments
-        values = [*args, *kwargs.values()]
-        layers = [] if self.module is None else list(self.module.modules())
-        functions = dict.fromkeys(getattr(type(layer), "forward", None) for layer in layers)
-        hooks: list[Any] = []
-        for attributes in map(vars, layers):
-            values += map(attributes.get, filterfalse(_TABLES.__contains__, attributes))
-            hooks += attributes["_forward_hooks"].values()
-        return values + named_by([*functions, *hooks, *values])
+        layers = self._layers()
+        values = self._given() + _attributes(layers)
+        functions = [getattr(kind, "forward", None) for kind in dict.fromkeys(map(type, layers))]
+        for layer in layers:
+            functions += _compat.forward_hooks_of(layer).values()
+        return values + named_by(functions + values)
 
-    def _kept(self, output: Any = None) -> list[torch.Tensor]:
-        search = Search([output, *self._surroundings()], glance=True, sealed=True)
-        return list(search.tensors.values())
+    def _kept_on_layers(self) -> Collection[torch.Tensor]:
+        return self._search_widely(_attributes(self._layers()), sealed=False)
+
+    def _kept_anywhere(self, output: Any = None) -> Collection[torch.Tensor]:
+        return self._search_widely([output, *self._surroundings()], sealed=True)
+
+    def _search_widely(self, values: list[Any], sealed: bool) -> Collection[torch.Tensor]:
+        if self.module is not None:
+            _searched_widely.add(self.module)
+        return Search(values, glance=True, sealed=sealed).tensors.values()
 
     def _strands(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         if self._is_transformed:
@@ -344,10 +373,19 @@ class Call:
 
     def _own_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Those that this call has computed. The others, which may be many, cost no Python."""
-        tensors = list(compress(tensors, _are_there(map(_node_of, tensors))))
-        numbers = map(_compat.number_of, map(_node_of, tensors))
-        recent = compress(tensors, map(self._first_node.__le__, numbers))
-        return [tensor for tensor in recent if self._is_own(tensor.grad_fn)]
+        if len(tensors) > _WATCHED:
+            tensors = list(compress(tensors, _are_there(map(_node_of, tensors))))
+            numbers = map(_compat.number_of, map(_node_of, tensors))
+            tensors = list(compress(tensors, map(self._first_node.__le__, numbers)))
+        return list(compress(tensors, map(self._is_own, map(_node_of, tensors))))
+
+
+def _attributes(layers: list[torch.nn.Module]) -> list[Any]:
+    """What they hold, other than torch's own tables."""
+    values: list[Any] = []
+    for attributes in map(vars, layers):
+        values += map(attributes.get, filterfalse(_TABLES.__contains__, attributes))
+    return values
 
 
 def _are_there(values: Iterable[Any]) -> Iterable[bool]:
@@ -357,9 +395,3 @@ def _are_there(values: Iterable[Any]) -> Iterable[bool]:
 def _recomputed(leaf: torch.Tensor) -> torch.Tensor:
     """A recomputation's inputs are leaves, and its unit should be freed before backward goes on."""
     return leaf.view_as(leaf) if _compat.in_backward() and leaf.layout is torch.strided else leaf
-
-
-_UNTRACEABLE = (
-    "{} is sharded, so a trace of it, such as torch.func.linearize makes, would outlive its "
-    "gathered parameters; use torch.func.jvp, or trace and run inside fsdpc.gathered(model)"
-)

@@ -14,7 +14,7 @@ import logging
 import types
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, compress, islice, repeat
-from operator import is_, not_
+from operator import not_
 from typing import Any
 
 import torch
@@ -23,47 +23,42 @@ _ATOMS = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, 
 _TORCH_ATOMS = (torch.dtype, torch.device)
 # What leads on to the whole program, and not to a result.
 _ENDS = (torch.nn.Module, types.ModuleType, types.FunctionType, types.FrameType, logging.Logger)
+_OWN = f"{__package__}."
 # The bounds of a glance: its levels, the holders and the items of a level, and a holder's items.
 _DEPTH, _HOLDERS, _ITEMS = 12, 512, 4096
 _FEWEST, _MOST = 16, 256
 
 
-class _Kind(enum.IntEnum):
-    ATOM = enum.auto()
-    TENSOR = enum.auto()
-    END = enum.auto()
-    # Containers
-    SEQUENCE = enum.auto()
-    DICT = enum.auto()
-    DATACLASS = enum.auto()
-    # Objects
-    DEQUE = enum.auto()
-    OBJECT = enum.auto()
-    SEALED = enum.auto()  # it can be looked into, but not copied
+# The kinds of values, in the order in which a search may be asked to enter them.
+_ATOM, _TENSOR, _END = range(3)
+_SEQUENCE, _DICT, _DATACLASS = range(3, 6)  # containers
+_DEQUE, _OBJECT, _SEALED = range(6, 9)  # objects; the last can be looked into, but not copied
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(cls: type) -> _Kind:
+def _kind_of(cls: type) -> int:
     for bases, kind in (
-        (torch.Tensor, _Kind.TENSOR),
-        (_ATOMS + _TORCH_ATOMS, _Kind.ATOM),
-        (_ENDS, _Kind.END),
-        ((tuple, list, set, frozenset), _Kind.SEQUENCE),
-        (dict, _Kind.DICT),
-        (collections.deque, _Kind.DEQUE),
+        (torch.Tensor, _TENSOR),
+        (_ATOMS + _TORCH_ATOMS, _ATOM),
+        (_ENDS, _END),
+        ((tuple, list, set, frozenset), _SEQUENCE),
+        (dict, _DICT),
+        (collections.deque, _DEQUE),
     ):
         if issubclass(cls, bases):
             return kind
+    if cls.__module__.startswith(_OWN):  # a unit leads on to all the others
+        return _END
     if dataclasses.is_dataclass(cls):
-        return _Kind.DATACLASS
+        return _DATACLASS
     if hasattr(cls, "__del__"):  # a copy would release what the original still uses
-        return _Kind.SEALED
+        return _SEALED
     try:
         if cls is not types.MappingProxyType:
             _blank(cls)
     except TypeError:  # part of its state is in C
-        return _Kind.SEALED
-    return _Kind.OBJECT
+        return _SEALED
+    return _OBJECT
 
 
 def _blank(cls: Any) -> Any:
@@ -102,39 +97,42 @@ class Search:
         self.levels: list[list[Any]] = []  # the holders that it has entered, the outermost first
         self.met_objects = False  # that it has not entered, and that may hide more tensors
         self.skipped: list[Any] = []
-        last = _Kind.SEALED if sealed else _Kind.OBJECT if objects else _Kind.DATACLASS
+        last = _SEALED if sealed else _OBJECT if objects else _DATACLASS
         most_holders = _HOLDERS + len(values)
-        avoided = frozenset(skip)
-        seen = set(avoided)
+        seen = dict.fromkeys(skip, False)  # and whether it has entered them
         while values:
             kinds = list(map(_kind_of, map(type, values)))
             holders: list[Any] = []
             inner: list[Any] = []
             for kind in dict.fromkeys(kinds):
-                if kind is _Kind.ATOM:
-                    continue
-                alike = list(compress(values, map(is_, kinds, repeat(kind))))
-                by_id = dict(zip(map(id, alike), alike, strict=True))
-                if kind is _Kind.TENSOR:
-                    self.tensors.update(by_id)
-                elif kind is _Kind.END or kind > last:
+                if kind == _END or kind > last:
                     self.met_objects = True
-                elif not glance or len(self.levels) < _DEPTH:
-                    alike = list(compress(by_id.values(), map(not_, map(seen.__contains__, by_id))))
-                    self.skipped += compress(by_id.values(), map(avoided.__contains__, by_id))
-                    seen.update(by_id)
-                    if glance:
+                elif kind == _TENSOR:
+                    alike = list(compress(values, map(kind.__eq__, kinds)))
+                    self.tensors.update(zip(map(id, alike), alike, strict=True))
+                elif kind != _ATOM and (not glance or len(self.levels) < _DEPTH):
+                    alike = list(compress(values, map(kind.__eq__, kinds)))
+                    fresh = dict(zip(map(id, alike), alike, strict=True))
+                    for key in seen.keys() & fresh if seen else ():
+                        if not seen[key]:
+                            self.skipped.append(fresh[key])
+                        del fresh[key]
+                    seen.update(dict.fromkeys(fresh, True))
+                    alike = list(fresh.values())
+                    if glance and len(alike) > most_holders:
                         alike = list(ends_of(alike, most_holders))
                     holders += alike
                     inner += _contents(alike, kind, glance)
-            self.levels.append(holders)
+            if holders:
+                self.levels.append(holders)
             values = inner
 
     def add(self, other: "Search") -> None:
         self.tensors.update(other.tensors)
         known = set(map(id, self.holders()))
         for level in other.levels:
-            self.levels.append(list(compress(level, map(not_, map(known.__contains__, map(id, level))))))
+            is_known = map(known.__contains__, map(id, level))
+            self.levels.append(list(compress(level, map(not_, is_known))))
         self.met_objects |= other.met_objects
 
     def holders(self) -> Iterator[Any]:
@@ -143,13 +141,13 @@ class Search:
     def objects(self) -> list[Any]:
         """The holders that are no containers."""
         kinds = map(_kind_of, map(type, self.holders()))
-        return list(compress(self.holders(), map(_Kind.DATACLASS.__lt__, kinds)))
+        return list(compress(self.holders(), map(_DATACLASS.__lt__, kinds)))
 
 
-def _contents(holders: list[Any], kind: _Kind, glance: bool) -> Iterable[Any]:
-    if kind not in (_Kind.SEQUENCE, _Kind.DICT, _Kind.DEQUE):
+def _contents(holders: list[Any], kind: int, glance: bool) -> Iterable[Any]:
+    if kind not in (_SEQUENCE, _DICT, _DEQUE):
         return gc.get_referents(*holders)  # which runs none of their code
-    rows: list[Any] = list(map(dict.values, holders)) if kind is _Kind.DICT else holders
+    rows: list[Any] = list(map(dict.values, holders)) if kind == _DICT else holders
     if glance and rows:
         width = min(max(_ITEMS // len(rows), _FEWEST), _MOST)
         if max(map(len, rows)) > width:
@@ -207,7 +205,7 @@ def _put(holder: Any, key: Any, item: Any) -> None:
 
 
 def _copy(holder: Any) -> Any:
-    if _kind_of(type(holder)) is _Kind.OBJECT:  # `copy` would trip over many a `__getattr__`
+    if _kind_of(type(holder)) == _OBJECT:  # `copy` would trip over many a `__getattr__`
         duplicate = _blank(type(holder))
         for key, item in _entries(holder):
             _put(duplicate, key, item)
@@ -241,7 +239,7 @@ def _rebuild(frozen: Any, items: list[Any]) -> Any:
 def _leading_to(ids: Iterable[int], levels: list[list[Any]]) -> list[Any]:
     """The holders from which any of those ids can be reached."""
     reached, found, count = set(ids), [], -1
-    while count != len(found):  # a holder may also refer to one of its own level, or further out
+    while count != len(found) and any(levels):  # a holder may also refer to one further out
         count, rest = len(found), []
         for level in reversed(levels):
             contents = map(map, repeat(id), map(gc.get_referents, level))
@@ -305,7 +303,7 @@ class Substitution:
 
     def write_back(self) -> None:
         """Repeat on the original containers whatever has been done to their copies."""
-        originals = {id(new): old for old, new in self._pairs}
+        originals = {id(new): old for old, new in self._pairs} if self._copies else {}
         for original, duplicate, before in self._copies:
             after = _entries(duplicate)
             if [(k, id(item)) for k, item in before] == [(k, id(item)) for k, item in after]:

@@ -178,21 +178,26 @@ def renew(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def feeding_others(nodes: Iterable[Any], is_own: Callable[[Any], bool]) -> set[Any]:
-    """Those of a call's nodes that backward reaches from another of them."""
+def feeding_others(nodes: Iterable[Any], is_own: Callable[[Any], bool]) -> tuple[set[Any], bool]:
+    """Those of a call's nodes that backward reaches from another of them.
+
+    Also says whether they can have no further use in the call that matters to their marks: they
+    all lead up to its newest node, or account for every node since the oldest of them.
+    """
     wanted = set(nodes)
-    if len(wanted) < 2:
-        return set()
-    oldest = min(map(_compat.number_of, wanted))
+    if not wanted:
+        return set(), False
+    numbers = list(map(_compat.number_of, wanted))
+    oldest, newest = min(numbers), _compat.nodes_recorded() - 1
     stack, seen = list(wanted), set(wanted)
     feeding: set[Any] = set()
-    while stack and len(feeding) < len(wanted) - 1:
+    while stack:
+        if len(feeding) == len(wanted) - 1:
+            return feeding, newest in numbers
         for node, _ in stack.pop().next_functions:
-            if not is_own(node) or _compat.number_of(node) < oldest:
-                continue
             if node in wanted:
                 feeding.add(node)
-            elif node not in seen:
+            elif node not in seen and is_own(node) and _compat.number_of(node) > oldest:
                 seen.add(node)
                 stack.append(node)
-    return feeding
+    return feeding, len(seen) > newest - oldest

@@ -51,6 +51,7 @@ version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 # What a view is a view of.
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 hooks_of: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
+forward_hooks_of: Callable[[torch.nn.Module], Any] = operator.attrgetter("_forward_hooks")
 # A context in which a DTensor's `grad` and `requires_grad` cost about what a plain tensor's do.
 quick_attributes = torch._C.DisableTorchFunctionSubclass
 

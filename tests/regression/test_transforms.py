@@ -130,7 +130,9 @@ def test_a_unit_may_transform_the_unit_below_it(rank, world):
             return part.b(x * derivative(part.inner, part.a(x), x).mean())
 
         print(name)
-        backward_closely(nested(rank, world, chain, outer), lambda m, r, i: score(m(batch(r, i))), 0)
+        backward_closely(
+            nested(rank, world, chain, outer), lambda m, r, i: score(m(batch(r, i))), 0
+        )
 
 
 @on_ranks(2)
@@ -176,8 +178,9 @@ def test_training_goes_on_after_an_error_inside_a_transform(rank, world):
 def test_a_trace_is_refused_with_a_remedy_that_works(rank, world):
     twins = nested(rank, world)
     x, v = batch(rank, 0), batch(rank, 1)
-    with pytest.raises(RuntimeError, match="Part is sharded.*linearize.*fsdpc.gathered"):
+    with pytest.raises(RuntimeError, match=r"Part is sharded.*linearize.*fsdpc\.gathered"):
         func.linearize(twins.model, x)
+    warnings.filterwarnings("ignore", "Attempted to insert a get_attr")  # also for a plain model
     with fsdpc.gathered(twins.model):
         got = func.linearize(twins.model, x)[1](v)
     assert_same(got, func.jvp(twins.oracle.replica(rank), (x,), (v,))[1], "tangent", FP32_ROUNDING)

@@ -280,20 +280,29 @@ class Call:
 
         While some of the graph is unexplained, it looks further for side losses to add to `kept`.
         """
-        if _compat.nodes_recorded() == self._first_node:
-            return set()
+        nodes = list(map(_node_of, outputs))
+        used, is_explained = feeding_others(nodes, self._is_own, thorough=False)
         if hiding:
             kept += self._kept_anywhere(hiding)
+        if is_explained or _compat.nodes_recorded() == self._first_node:
+            return used
+        oldest = min(map(_compat.number_of, nodes), default=self._first_node)
         looks = [] if hiding else [self._kept_anywhere, self._kept_on_layers]
-        count = -1
+        later: list[torch.Tensor] = []
         while True:
-            own = outputs + self._own_among(self._strands(kept)) if kept else outputs
-            if len(own) > count:
-                used, is_explained = feeding_others(map(_node_of, own), self._is_own)
+            count = len(later)
+            later = self._own_among(self._strands(kept), oldest) if kept else []
+            if len(later) > count:
+                found = [*nodes, *map(_node_of, later)]
+                used, is_explained = feeding_others(found, self._is_own, thorough=True)
             if is_explained or not looks:
-                return used
-            count = len(own)
+                break
             kept += looks.pop()()
+        if not (is_explained or self._is_transformed or used.isdisjoint(nodes)):
+            for tensor in later:  # these must run first then, before a side loss that is not found
+                if tensor.grad_fn not in used and _compat.base_of(tensor) is None:
+                    renew(tensor)
+        return used
 
     def _mark_own(
         self,
@@ -371,12 +380,12 @@ class Call:
             and node not in self._earlier_nodes
         )
 
-    def _own_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _own_among(self, tensors: list[torch.Tensor], since: int = 0) -> list[torch.Tensor]:
         """Those that this call has computed. The others, which may be many, cost no Python."""
-        if len(tensors) > _WATCHED:
+        if since or len(tensors) > _WATCHED:
             tensors = list(compress(tensors, _are_there(map(_node_of, tensors))))
             numbers = map(_compat.number_of, map(_node_of, tensors))
-            tensors = list(compress(tensors, map(self._first_node.__le__, numbers)))
+            tensors = list(compress(tensors, map((since or self._first_node).__le__, numbers)))
         return list(compress(tensors, map(self._is_own, map(_node_of, tensors))))
 
 

@@ -27,7 +27,7 @@ _time = operator.attrgetter("returned_at")
 
 class Listener(Protocol):
     def reach_output(self, visit: "Visit", time: int) -> None: ...
-    def reach_input(self, visit: "Visit", last: bool) -> None: ...
+    def reach_input(self, visit: "Visit") -> None: ...
     def open_visits(self) -> Iterable["Visit"]: ...
 
 
@@ -80,7 +80,7 @@ class Visit:
             return transforms.outside(self._reach_input, number, gradient)
         if self.began < _bypassed.latest and gradient is not None:
             _bypassed.catch_up(self.began, number)
-        self.unit.reach_input(self, True)
+        self.unit.reach_input(self)
         if torch.is_grad_enabled():
             self._mark_gradient(gradient)
         return None
@@ -178,11 +178,13 @@ def renew(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def feeding_others(nodes: Iterable[Any], is_own: Callable[[Any], bool]) -> tuple[set[Any], bool]:
+def feeding_others(
+    nodes: Iterable[Any], is_own: Callable[[Any], bool], thorough: bool
+) -> tuple[set[Any], bool]:
     """Those of a call's nodes that backward reaches from another of them.
 
-    Also says whether they can have no further use in the call that matters to their marks: they
-    all lead up to its newest node, or account for every node since the oldest of them.
+    Also says whether they explain the end of the call: they lead to every node since the oldest of
+    them or, unless it is `thorough`, all of them feed the newest.
     """
     wanted = set(nodes)
     if not wanted:
@@ -192,7 +194,7 @@ def feeding_others(nodes: Iterable[Any], is_own: Callable[[Any], bool]) -> tuple
     stack, seen = list(wanted), set(wanted)
     feeding: set[Any] = set()
     while stack:
-        if len(feeding) == len(wanted) - 1:
+        if not thorough and len(feeding) == len(wanted) - 1:
             return feeding, newest in numbers
         for node, _ in stack.pop().next_functions:
             if node in wanted:

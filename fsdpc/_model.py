@@ -37,7 +37,7 @@ class Model:
         self.stream: Any = None  # on which the last forward began
         self.lead: Unit | None = None  # the unit whose call is the outermost of a running forward
         self.unfinished: list[Unit] = []  # lists of modules, of which some have yet to run
-        self.visits: dict[Visit, int] = {}  # that backward is in, and their inputs still to come
+        self.visits: dict[Visit, None] = {}  # that backward is in
         self._backward: weakref.ref[_Backward] | None = None
         self._cleaning = threading.RLock()
         self._streams = torch.get_device_module(units[0].data.device)

@@ -242,7 +242,8 @@ def _replacement(slot: Slot) -> DTensor:
         raise RuntimeError(
             f"{slot.name} was replaced after fully_shard by something that is not sharded like it "
             f"({found}); change the model before fully_shard, or assign distribute_tensor(value, "
-            f"mesh, {list(slot.sharding.placements)}) as a Parameter"
+            f"mesh, {list(slot.sharding.placements)}) as a Parameter; run "
+            "torch.func.functional_call inside fsdpc.gathered(model)"
         )
     assert isinstance(param, DTensor)
     return param

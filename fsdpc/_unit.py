@@ -389,7 +389,7 @@ class Unit:
         self._latch.shut = True
         first = visit not in model.visits
         if first:
-            model.visits[visit] = visit.inputs
+            model.visits[visit] = None
         if looks_ahead := first and prefetcher.has_work:
             prefetcher.arrive(self)
         if self.gathers_in_backward:
@@ -398,14 +398,11 @@ class Unit:
             prefetcher.look_ahead(self, None)
 
     @_compat.hide_from_compiler
-    def reach_input(self, visit: Visit, last: bool) -> None:
+    def reach_input(self, visit: Visit) -> None:
         model = self.model
-        if last and visit not in model.visits:
-            return
-        self.expect_gradients()
-        model.pass_newer_visits(self, visit.began)
-        model.visits[visit] = model.visits.get(visit, visit.inputs) - 1
-        if last or model.visits[visit] == 0:
+        if visit in model.visits:
+            self.expect_gradients()
+            model.pass_newer_visits(self, visit.began)
             del model.visits[visit]
             self.end_backward()
 

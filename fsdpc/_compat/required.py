@@ -17,6 +17,7 @@ NAMES = {
         _C._dynamo.eval_frame.set_code_exec_strategy
         _C._functorch.get_unwrapped
         _C._functorch.is_functorch_wrapped_tensor
+        _C._functorch.is_legacy_batchedtensor
         _C._functorch.maybe_get_level
         _C._functorch.peek_interpreter_stack
         _C._functorch.pop_dynamic_layer_stack

@@ -99,6 +99,8 @@ def strands_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def _tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
     if forward_ad._current_level < 0 or tensor.layout is not torch.strided:
         return None
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):  # of torch.autograd.functional
+        return None
     # An operator sees only the tangent of the topmost level.
     with _without_levels_above(max(_level_of(tensor), 0)), torch.no_grad():
         if _is_wrapper(tensor):

@@ -28,32 +28,41 @@ def edited_and_used(part, x):
 
 def in_attribute(part, side):
     part.side = side
-    return lambda: part.side
 
 
 def in_layer(part, side):
     part.b.notes = {"losses": [side]}
-    return lambda: part.b.notes["losses"][0]
 
 
 def in_object(part, side):
     part.notes = Box(types.SimpleNamespace(side=side))
-    return lambda: part.notes.value.side
-
-
-def in_global(part, side):
-    LEFT_BEHIND[:] = [side]
-    return LEFT_BEHIND.pop
 
 
 def with_side_loss(keep, pack=lambda y, x: y):
     def inner(part, x):
         y = chain(part, x)
         keep(part, side := score(y * part.a.bias))
-        part.get_side = lambda: side
+        hide(side)
         return pack(y, x)
 
     return inner
+
+
+def with_side_loss_in_global(part, x):
+    y = chain(part, x)
+    LEFT_BEHIND.append(score(y * part.a.bias))
+    return y
+
+
+def with_side_loss_and_a_logged_number(part, x):
+    y = with_side_loss(in_attribute)(part, x)
+    part.logged = y.abs().mean().item()
+    return y
+
+
+def hide(side):
+    """Keep it where no search of a call's surroundings leads."""
+    LEFT_BEHIND.append(side)
 
 
 INNERS = {
@@ -71,7 +80,8 @@ INNERS = {
     "a side loss in an attribute": with_side_loss(in_attribute),
     "a side loss in a layer": with_side_loss(in_layer),
     "a side loss in an object": with_side_loss(in_object),
-    "a side loss in a global": with_side_loss(in_global),
+    "a side loss in a global": with_side_loss_in_global,
+    "a side loss and a logged number": with_side_loss_and_a_logged_number,
     "a side loss and the input": with_side_loss(in_attribute, lambda y, x: (y, x)),
 }
 
@@ -89,7 +99,9 @@ def crossing(part, x):
     returned = tensors_in(part.inner(given))
     seen = part.seen[:] = [given, *returned]
     loss = sum(score(part.b(tensor) * (i + 1)) for i, tensor in enumerate(seen))
-    return loss + vars(part.inner).pop("get_side", int)()
+    while LEFT_BEHIND:
+        loss = loss + LEFT_BEHIND.pop()
+    return loss
 
 
 def forward(model, rank, index, shape):
@@ -122,6 +134,32 @@ def test_what_crosses_a_unit_gets_the_gradient_of_all_its_uses(rank, world, name
         assert got[0] == want[0] and shows_shards(twins.model)
         for pair in zip(got[1], want[1], strict=True):
             assert_same(*pair, f"gradient of shape {shape}", FP32_ROUNDING)
+        twins.oracle.backward(lambda m, r, i, shape=shape: forward(m, r, i, shape)[0], 0)
+        twins.check_gradients(FP32_ROUNDING)
+
+
+@on_ranks(2)
+def test_a_side_loss_that_cannot_be_found_may_use_the_weights(rank, world):
+    def alone(part, x):
+        y = chain(part, x)
+        hide(score(part.b(y)))
+        return y
+
+    def between_outputs(part, x):
+        y = part.a(x)
+        hide(score(part.b(y)))
+        return y, part.a(x)
+
+    def after_one_that_is_found(part, x):
+        y = with_side_loss(in_attribute)(part, x)
+        hide(score(part.b(y)))
+        return y
+
+    for inner, shape in itertools.product(
+        (alone, between_outputs, after_one_that_is_found), SHAPES
+    ):
+        twins = nested(rank, world, inner, crossing)
+        forward(twins.model, rank, 0, shape)[0].backward()
         twins.oracle.backward(lambda m, r, i, shape=shape: forward(m, r, i, shape)[0], 0)
         twins.check_gradients(FP32_ROUNDING)
 

@@ -8,7 +8,7 @@ from oracle import BF16, FP32, FP32_ROUNDING, assert_same, batch, score
 from parts import Boom, around, boom, chain, nested, shows_shards
 from ranks import on_ranks
 from torch import func
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, functional
 
 import fsdpc
 
@@ -172,6 +172,32 @@ def test_training_goes_on_after_an_error_inside_a_transform(rank, world):
         with twins.model.inner.b.register_forward_hook(boom), pytest.raises(Boom):
             value_of(name, twins.model, rank, 0)
         twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_autograds_functional_derivatives_work_too(rank, world):
+    twins, x = nested(rank, world), batch(rank, 0)
+    for derivative in (
+        lambda m: functional.jacobian(m, x, vectorize=True),
+        lambda m: functional.jacobian(m, x, vectorize=True, strategy="forward-mode"),
+        lambda m: functional.hvp(energy(m), x, x),
+    ):
+        assert_same(derivative(twins.model), derivative(twins.oracle.replica(rank)))
+        twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_a_derivative_by_the_parameters_is_refused_with_a_remedy_that_works(rank, world):
+    def slopes(model):
+        weights = {name: p.detach() for name, p in model.named_parameters()}
+        return func.grad(lambda w: score(func.functional_call(model, w, batch(rank, 0))))(weights)
+
+    twins = nested(rank, world)
+    with pytest.raises(RuntimeError, match=r"a\.weight.*functional_call inside fsdpc\.gathered"):
+        slopes(twins.model)
+    with fsdpc.gathered(twins.model):
+        assert_same(slopes(twins.model), slopes(twins.oracle.replica(rank)))
+    twins.train(steps=1)
 
 
 @on_ranks(2)

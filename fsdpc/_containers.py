@@ -205,8 +205,9 @@ def _put(holder: Any, key: Any, item: Any) -> None:
 
 
 def _copy(holder: Any) -> Any:
-    if _kind_of(type(holder)) == _OBJECT:  # `copy` would trip over many a `__getattr__`
-        duplicate = _blank(type(holder))
+    cls: type = type(holder)
+    if _kind_of(cls) == _OBJECT:  # `copy` would trip over many a `__getattr__`
+        duplicate = _blank(cls)
         for key, item in _entries(holder):
             _put(duplicate, key, item)
         return duplicate
@@ -238,7 +239,8 @@ def _rebuild(frozen: Any, items: list[Any]) -> Any:
 
 def _leading_to(ids: Iterable[int], levels: list[list[Any]]) -> list[Any]:
     """The holders from which any of those ids can be reached."""
-    reached, found, count = set(ids), [], -1
+    found: list[Any] = []
+    reached, count = set(ids), -1
     while count != len(found) and any(levels):  # a holder may also refer to one further out
         count, rest = len(found), []
         for level in reversed(levels):

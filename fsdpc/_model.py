@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fsdpc import _compat
-from fsdpc._call import Visit
+from fsdpc._compat import transforms
+from fsdpc._marks import Visit
 from fsdpc._optimizers import unsettled, watch
 from fsdpc._replicas import unify
 from fsdpc._schedule import Prefetcher, Reductions
@@ -41,7 +42,7 @@ class Model:
         self.stream: Any = None  # on which the last forward began
         self.lead: Unit | None = None  # the unit whose call is the outermost of a running forward
         self.unfinished: list[Unit] = []  # lists of modules, of which some have yet to run
-        self.visits: dict[Visit, int] = {}  # that backward is in, and their inputs still to come
+        self.visits: dict[Visit, None] = {}  # that backward is in
         self._backward: weakref.ref[_Backward] | None = None
         self._cleaning = threading.RLock()
         self._streams = torch.get_device_module(units[0].data.device)
@@ -252,4 +253,4 @@ class _Backward:
     def __call__(self) -> None:
         model, spent = self._model, self._spent
         del self  # or a traceback would keep it alive
-        model.end_backward(spent)
+        transforms.outside(model.end_backward, spent)

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from fsdpc import _C, _compat
-from fsdpc._call import Call, Visit
-from fsdpc._compat import devices, dtensors
+from fsdpc._call import Call
+from fsdpc._compat import devices, dtensors, transforms
 from fsdpc._extended import ExtendedGroup
 from fsdpc._group import Group, Options
+from fsdpc._marks import Visit
 from fsdpc._mesh import DataMesh
 from fsdpc._model import Model
 from fsdpc._slots import Slot
@@ -161,6 +162,8 @@ class Unit:
         self._asked_for = False
 
     def start_unshard(self) -> None:
+        if transforms.are_active():
+            return transforms.outside(self.start_unshard)
         if self.is_suspended:
             return None
         self._link_if_needed()
@@ -174,7 +177,7 @@ class Unit:
 
     def finish_unshard(self) -> None:
         if self._asked_for:
-            self._gather(_C.GATHER_FOR_USER)
+            transforms.outside(self._gather, _C.GATHER_FOR_USER)
             if self._visit is None and not self.in_backward():
                 for group in self.groups:
                     group.front.lend(openly=True)
@@ -201,6 +204,8 @@ class Unit:
         self, module: nn.Module | None, arguments: Arguments, dtype: torch.dtype | None
     ) -> Arguments:
         """`module` is None unless torch's hooks are what closes the call."""
+        if transforms.are_active():
+            return transforms.outside(self._open_call, module, arguments, dtype)
         if self.is_suspended:
             self._calls.append(call := Call(None, module))
             home = devices.input_device(self.data.device) if self.options.root else None
@@ -260,6 +265,9 @@ class Unit:
     @_compat.hide_from_compiler
     def close_call(self, module: nn.Module | None, *_: Any) -> None:
         """Runs whether forward returned or raised."""
+        if transforms.are_active():
+            transforms.outside(self.close_call, module)
+            return
         if not self._calls:
             return
         self._outcome |= self._calls.pop().outcome
@@ -353,7 +361,7 @@ class Unit:
         self._latch.shut = True
         first = visit not in model.visits
         if first:
-            model.visits[visit] = visit.inputs
+            model.visits[visit] = None
         if looks_ahead := first and prefetcher.has_work:
             prefetcher.arrive(self)
         if self.gathers_in_backward:
@@ -362,14 +370,11 @@ class Unit:
             prefetcher.look_ahead(self, None)
 
     @_compat.hide_from_compiler
-    def reach_input(self, visit: Visit, last: bool) -> None:
+    def reach_input(self, visit: Visit) -> None:
         model = self.model
-        if last and visit not in model.visits:
-            return
-        self.expect_gradients()
-        model.pass_newer_visits(self, visit.began)
-        model.visits[visit] = model.visits.get(visit, visit.inputs) - 1
-        if last or model.visits[visit] == 0:
+        if visit in model.visits:
+            self.expect_gradients()
+            model.pass_newer_visits(self, visit.began)
             del model.visits[visit]
             self.end_backward()
 

@@ -96,8 +96,8 @@ class Memory:
         if not self._storage.resizable():  # .numpy() has pinned it: leave it to its holders
             self._build_storage()
             self.rebind()
+        self.is_allocated = False  # first, since Ctrl-C may come at any point
         spares.free(self._storage)
-        self.is_allocated = False
         if _compat.CAN_GUARD:
             _compat.forbid_access(
                 self._storage,

@@ -75,7 +75,7 @@ class Leaf(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_parameter().__reduce_ex__(protocol)
 
-    def __repr__(self) -> str:
+    def __repr__(self, **options: Any) -> str:
         return repr(copy.deepcopy(self))
 
 
@@ -115,7 +115,7 @@ def leaf(
     on_gradient: OnGradient,
     touches: Touches | None = None,
 ) -> nn.Parameter:
-    """A `Leaf`, if there is a list for its `touches` and its values are of no class of their own."""
+    """A `Leaf`, if there is a list for its `touches`, and its values are a plain tensor."""
     if parallel is not None:
         values = dtensors.wrap(values, parallel.mesh, parallel.placements, parallel.shape)
     param = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())

@@ -1,28 +1,48 @@
 """What a torch function does to its operands, as far as shards are concerned."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from fsdpc._compat import overrides
 
-_IN_PLACE_OPERATORS = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-}
+
+def _names(text: str, form: str = "{}") -> set[str]:
+    return {form.format(name) for name in text.split()}
+
+
+def members(names: Iterable[str], access: str = "__get__") -> frozenset[Any]:
+    """What torch passes to a `__torch_function__` for these methods and properties of a tensor."""
+    found = [getattr(torch.Tensor, name) for name in names if hasattr(torch.Tensor, name)]
+    return frozenset(each if callable(each) else getattr(each, access) for each in found)
+
+
+# These touch no values.
+DESCRIBING = {torch.is_complex, torch.is_floating_point, torch.numel} | members(
+    _names(overrides.DESCRIPTIONS)
+    | _names("""
+        shape dtype device layout ndim names itemsize nbytes grad_fn output_nr retains_grad size
+        dim ndimension numel nelement stride storage_offset element_size get_device has_names
+        __len__ __hash__ __dir__
+    """)
+    | _names("leaf cpu cuda meta xpu mps sparse sparse_csr mkldnn quantized nested", "is_{}")
+    | _names("contiguous floating_point complex conj neg inference set_to shared", "is_{}")
+)
+_IN_PLACE_OPERATORS = _names(
+    "add sub mul div truediv floordiv mod pow and or xor lshift rshift", "__i{}__"
+)
 # These treat each element by itself, or touch none, though torch has not tagged them so.
-_ELEMENTWISE = {
-    *_IN_PLACE_OPERATORS,
-    *"copy_ fill_ zero_ masked_fill_ constant_ clip_ multiply_ divide_ subtract_".split(),
-    *"true_divide_ floor_divide_ negative_ absolute_ square_".split(),
-}
-_OVERWRITING_DRAWS = {
-    *"normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_".split(),
-    *"kaiming_uniform_ kaiming_normal_ xavier_uniform_ xavier_normal_ trunc_normal_".split(),
-    *"rand_like randn_like randint_like".split(),
-}
+_ELEMENTWISE = _IN_PLACE_OPERATORS | _names("""
+    copy_ fill_ zero_ masked_fill_ constant_ clip_ multiply_ divide_ subtract_ true_divide_
+    floor_divide_ negative_ absolute_ square_
+""")
+_OVERWRITING_DRAWS = _names("""
+    normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_
+    kaiming_uniform_ kaiming_normal_ xavier_uniform_ xavier_normal_ trunc_normal_
+    rand_like randn_like randint_like
+""")
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
 
 
@@ -42,7 +62,7 @@ def kind_of(function: Callable[..., Any]) -> Kind:
     writes = name.endswith("_") and not name.endswith("__") and name not in _NO_WRITES
     writes = writes or name in _IN_PLACE_OPERATORS or name == "__setitem__"
     tags = overrides.aten_tags(name)
-    in_torch = tags is not None or not hasattr(function, "op") and not hasattr(function, "tags")
+    in_torch = tags is not None or (not hasattr(function, "op") and not hasattr(function, "tags"))
     tags = (tags or set()) | (overrides.aten_tags(name.removesuffix("_")) or set())
     is_random = name in _OVERWRITING_DRAWS or torch.Tag.nondeterministic_seeded in tags
     is_elementwise = name in _ELEMENTWISE or torch.Tag.pointwise in tags

@@ -116,8 +116,8 @@ def _take_shards(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
             if (slot := slot_of_leaf(param)) is not None:
                 if id(slot.shard) in held or optimizer.state.get(param):
                     raise RuntimeError(
-                        f"the optimizer holds the gathered copy of {slot.name}, beside its shard or "
-                        "with state of its own; build it from model.parameters() after reshard()"
+                        f"the optimizer holds the gathered copy of {slot.name}, beside its shard "
+                        "or with its own state; build it from model.parameters() after reshard()"
                     )
                 held.add(id(slot.shard))
                 group["params"][i] = slot.shard

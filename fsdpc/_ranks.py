@@ -66,7 +66,7 @@ class Ranks:
         self._checked = True
 
     def meet(self, what: str) -> None:
-        """Collective. Raises unless every rank is here too, before torch's collectives could hang."""
+        """Collective. Raises unless every rank is here too, where torch's own would hang."""
         if self.world > 1:
             try:
                 with torch.inference_mode(False):

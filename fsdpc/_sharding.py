@@ -127,9 +127,9 @@ def sharding_of(param: torch.Tensor, name: str, data: DataMesh, placement_fn: An
 def check_own_part(value: object, shard: DTensor, name: str) -> None:
     """A pickled DTensor has the rows of the rank that saved it, and a mesh that remembers which."""
     if isinstance(value, DTensor) and value.device_mesh.shape == shard.device_mesh.shape:
-        places = value.device_mesh.get_coordinate(), shard.device_mesh.get_coordinate()
-        if places[0] is not None and places[1] is not None:
-            for placement, theirs, mine in zip(value.placements, *places, strict=True):
+        saved, here = value.device_mesh.get_coordinate(), shard.device_mesh.get_coordinate()
+        if saved is not None and here is not None:
+            for placement, theirs, mine in zip(value.placements, saved, here, strict=True):
                 if theirs != mine and not placement.is_replicate():
                     raise RuntimeError(
                         f"{name} was saved by another rank, and has only that rank's rows. Give "

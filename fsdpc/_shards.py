@@ -20,6 +20,7 @@ from fsdpc._tensors import dtype_name, readable
 class Shards:
     params: list[DTensor]  # each once, however many slots hold it
     names: list[str]
+    roster: _C.Roster
     trainable: list[bool]  # as last planned
     layout = Layout(0, [], [], [])  # the same object for as long as it holds
     dtypes: list[GradientDtypes]  # a new list with every plan
@@ -296,7 +297,8 @@ def _local_gradient(param: DTensor, grad: torch.Tensor, name: str) -> torch.Tens
             f"torch.zeros_like({name}) makes one"
         )
     if not dtensors.same_sharding(grad, param):  # as DTensor's own backward may leave it
-        set_gradient(param, grad := grad.detach().redistribute(placements=param.placements))
+        with torch.no_grad():
+            set_gradient(param, grad := grad.redistribute(placements=param.placements))
     local = dtensors.settled(dtensors.local_of(grad))
     dense = readable(local, "the sharded gradient of", name)
     if dense is not dtensors.local_of(grad):

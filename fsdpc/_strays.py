@@ -131,7 +131,7 @@ def _scale(reference: "weakref.ref[Group]", gradient: torch.Tensor | None) -> to
 
 def _check_equal(name: str, param: nn.Parameter, group: "Group") -> None:
     values = _values.bits(_local(param).detach().cpu()).numpy()
-    digest, differs = hashlib.sha256(values).digest(), False
+    digest, differs = hashlib.sha256(values.data).digest(), False
     for ranks in group.all_ranks():
         differs |= ranks.peers.exchange(_C.SETUP_LANE, digest, True) != digest * ranks.world
     if group.on_any_rank([differs], f"comparing {name}")[0]:

@@ -100,6 +100,13 @@ class Unit:
     def is_trainable(self) -> bool:
         return any(any(group.shards.trainable) for group in self.groups)
 
+    def stays_gathered(self) -> bool:
+        """Whether it does so from a forward until its backward."""
+        setting = self.groups[0].core.reshard_after_forward
+        return setting == _C.RESHARD_NEVER or (
+            setting == _C.RESHARD_UNLESS_ROOT and self.options.root
+        )
+
     @contextlib.contextmanager
     def suspended(self, casts: bool) -> Iterator[None]:
         """Let forwards through, for a caller that gives the modules whole parameters."""

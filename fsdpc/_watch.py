@@ -24,32 +24,16 @@ from fsdpc import _C, _compat, _values
 from fsdpc._compat import dtensors, overrides
 from fsdpc._compat.dtensors import local_of
 from fsdpc._compat.overrides import KEY, watch_of
-from fsdpc._operators import Kind, kind_of, tensors_in, with_tensors
+from fsdpc._operators import DESCRIBING, Kind, kind_of, members, tensors_in, with_tensors
 
 if TYPE_CHECKING:
     from fsdpc._slots import Slot
 
 Function = Callable[..., Any]
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Path = tuple[Callable[[Tensor], Tensor], ...]
 
-
-def _functions(names: list[str], access: str = "__get__") -> frozenset[Any]:
-    """What torch passes to a `__torch_function__` for these methods and properties."""
-    members = [getattr(Tensor, name) for name in names if hasattr(Tensor, name)]
-    return frozenset(m if callable(m) else getattr(m, access) for m in members)
-
-
-_DESCRIBING = _functions(
-    overrides.DESCRIPTIONS
-    + """
-    shape dtype device layout ndim names itemsize nbytes grad_fn output_nr retains_grad is_leaf
-    is_cpu is_cuda is_meta is_xpu is_mps is_sparse is_sparse_csr is_mkldnn is_quantized is_nested
-    size dim ndimension numel nelement stride storage_offset element_size get_device has_names
-    is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_set_to is_shared
-    __len__ __hash__ __dir__
-    """.split()
-) | {torch.is_complex, torch.is_floating_point, torch.numel}
 _GRADIENT_STATE = ["grad", "requires_grad", "grad_dtype"]
 
 
@@ -58,9 +42,9 @@ class Watch(_C.Sieve):
 
     __slots__ = ("path", "root", "slot")
     harmless = (
-        _DESCRIBING
-        | _functions([*_GRADIENT_STATE, "data_ptr", "untyped_storage", "retain_grad"])
-        | _functions(["requires_grad", "grad_dtype"], "__set__")
+        DESCRIBING
+        | members([*_GRADIENT_STATE, "data_ptr", "untyped_storage", "retain_grad"])
+        | members(["requires_grad", "grad_dtype"], "__set__")
     )
     bypass = overrides.bypass
 
@@ -96,7 +80,7 @@ class Loan(Watch):
     """Of a gathered parameter outside its unit's forward, or of a view of one."""
 
     __slots__ = ()
-    harmless = _DESCRIBING
+    harmless = DESCRIBING
 
     @_compat.hide_from_compiler
     def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -248,12 +232,11 @@ def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
     in_graph = torch.is_grad_enabled() and any(each.grad_fn is not None for each in targets)
     is_plain = any(not isinstance(each, DTensor) for each in targets if watch_of(each))
     draws_here = kind.is_random and not is_plain and targets[0].device.type != "cpu"
-    if not (in_graph or kind.is_foreign or (draws_here and _is_in_place(targets[0]))):
-        if not (
-            kind.is_elementwise and all(map(_is_in_place, targets)) and _all_sharded(args, kwargs)
-        ):
-            with torch.no_grad():
-                return _on_whole_values(func, kind, args, kwargs)
+    is_local = kind.is_elementwise and _all_sharded(args, kwargs)
+    is_right = (is_local or draws_here) and all(map(_is_in_place, targets))  # in DTensor's hands
+    if not (in_graph or kind.is_foreign or is_right):
+        with torch.no_grad():
+            return _on_whole_values(func, kind, args, kwargs)
     result = func(*args, **kwargs)
     for target in targets:
         if isinstance(root := _origin(target)[0], DTensor) and isinstance(target, DTensor):
@@ -598,12 +581,15 @@ def _after_swap(tensor: Tensor, former: Tensor) -> None:
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _COPYING = {Tensor.__reduce_ex__, Tensor.__deepcopy__}
 _ROUTES: dict[Any, Function] = {
-    **dict.fromkeys([_GET_DATA, Tensor.detach, torch.detach], _alias),
-    **dict.fromkeys(_functions(["data"], "__set__"), _assign),
-    **dict.fromkeys(_functions(["grad"], "__set__"), _set_gradient),
-    **dict.fromkeys(_functions(["grad"], "__delete__"), _set_gradient),
-    **dict.fromkeys(_COPYING, _copy),
-    Tensor.register_hook: _register_hook,
+    function: route
+    for functions, route in [
+        ([_GET_DATA, Tensor.detach, torch.detach], _alias),
+        (members(["data"], "__set__"), _assign),
+        (members(["grad"], "__set__") | members(["grad"], "__delete__"), _set_gradient),
+        (_COPYING, _copy),
+        ([Tensor.register_hook], _register_hook),
+    ]
+    for function in functions
 }
 # These run other code, which needs its `__torch_function__`.
 _ENGINE: dict[Any, Function] = {
@@ -612,10 +598,10 @@ _ENGINE: dict[Any, Function] = {
     torch.autograd.grad: _grad,
 }
 _OF_THE_SHARD = (
-    _functions([*_GRADIENT_STATE, "requires_grad_"])
-    | _functions(["register_hook", "register_post_accumulate_grad_hook"])
-    | _functions(_GRADIENT_STATE, "__set__")
-    | _functions(["grad"], "__delete__")
+    members([*_GRADIENT_STATE, "requires_grad_"])
+    | members(["register_hook", "register_post_accumulate_grad_hook"])
+    | members(_GRADIENT_STATE, "__set__")
+    | members(["grad"], "__delete__")
 )
 
 

@@ -210,7 +210,8 @@ def _edits(group: Group, before: list[_Version], casts: bool) -> list[int]:
     found = group.on_any_rank(edited + unfit, "leaving fsdpc.gathered")
     for i in itertools.compress(range(len(unfit)), found[len(edited) :]):
         cause = _misfit(group, i, _held(group)[i]) or (
-            f"{shards.names[i]} has changes that its shards cannot take, or its shards were written too"
+            f"{shards.names[i]} has changes that its shards cannot take, or its shards were "
+            "written too"
         )
         raise ValueError(f"{cause}; to drop the changes, pass write_back=False")
     return list(itertools.compress(range(len(edited)), found))

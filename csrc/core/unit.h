@@ -117,8 +117,8 @@ fsdpc_status fsdpc_unit_prefetch(fsdpc_unit *, fsdpc_operation purpose, void *ga
 // The user asked for the gathered copy.
 void fsdpc_unit_keep(fsdpc_unit *);
 
-// The shards were written, so the copy must be gathered again. Whoever held it still does. No gather
-// may be open.
+// The shards were written, so the copy must be gathered again. Whoever held it still does. No
+// gather may be open.
 void fsdpc_unit_outdate(fsdpc_unit *);
 
 // What a forward has left behind. The middle two may be combined.

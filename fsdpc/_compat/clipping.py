@@ -6,6 +6,7 @@ and need no help.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -49,8 +50,8 @@ def before_clipping(prepare: Callable[[Any], Any]) -> None:
 
     for wrapper in (clip_grad.clip_grad_norm_, clip_grad.clip_grad_value_):
         for cell in wrapper.__closure__ or ():
-            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
-                cell.cell_contents = functools.partial(prepared, cell.cell_contents)
+            if (original := cell.cell_contents) is inspect.unwrap(wrapper):
+                cell.cell_contents = functools.partial(prepared, original)
 
 
 def _is_partial(tensor: DTensor) -> bool:

@@ -20,7 +20,7 @@ class ScalesItsGradients:
 
 
 def around_unscaling(around: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """`around(optimizer, unscale)`. That returns, by device, whether the scaler found an overflow."""
+    """`around(optimizer, unscale)`. That says, by device, whether the scaler found an overflow."""
     original = GradScaler._unscale_grads_
 
     @functools.wraps(original)

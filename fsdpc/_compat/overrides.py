@@ -15,7 +15,7 @@ bypass: Any = torch._C._disabled_torch_function_impl
 DESCRIPTIONS = """
     _base _version _is_view _backward_hooks _post_accumulate_grad_hooks _grad_fn _cdata _use_count
     _is_zerotensor _has_symbolic_sizes_strides _has_grad_dtype_override _python_dispatch
-""".split()
+"""
 
 
 def watch_of(tensor: object) -> Any:
@@ -77,9 +77,9 @@ def share_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     """Give `target` the gradient hooks of `source`. Their handles serve for both."""
     if (hooks := source._backward_hooks) is not None and target._backward_hooks is None:
         target._backward_hooks = hooks
-    if (hooks := source._post_accumulate_grad_hooks) is not None:
-        if target._post_accumulate_grad_hooks is None:
-            target._post_accumulate_grad_hooks = hooks
+    hooks = source._post_accumulate_grad_hooks
+    if hooks is not None and target._post_accumulate_grad_hooks is None:
+        target._post_accumulate_grad_hooks = hooks
 
 
 def aten_tags(name: str) -> set[Any] | None:

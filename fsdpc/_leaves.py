@@ -75,7 +75,7 @@ class Leaf(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_parameter().__reduce_ex__(protocol)
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(copy.deepcopy(self))
 
 

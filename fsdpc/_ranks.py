@@ -36,10 +36,7 @@ class Ranks:
 
     @property
     def guesses_in_forward(self) -> bool:
-        """Whether forward prefetches the unit that it expects next.
-
-        It may write to that unit's shards unseen, so over shared memory the user has to ask.
-        """
+        """Whether forward prefetches the unit that it expects next."""
         return self.core.transport != "shm" or bool(self._settings["FSDPC_SHM_OVERLAP"])
 
     def transport(self) -> str:

@@ -580,17 +580,12 @@ def _after_swap(tensor: Tensor, former: Tensor) -> None:
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _COPYING = {Tensor.__reduce_ex__, Tensor.__deepcopy__}
-_ROUTES: dict[Any, Function] = {
-    function: route
-    for functions, route in [
-        ([_GET_DATA, Tensor.detach, torch.detach], _alias),
-        (members(["data"], "__set__"), _assign),
-        (members(["grad"], "__set__") | members(["grad"], "__delete__"), _set_gradient),
-        (_COPYING, _copy),
-        ([Tensor.register_hook], _register_hook),
-    ]
-    for function in functions
-}
+_ROUTES: dict[Any, Function] = {Tensor.register_hook: _register_hook}
+_ROUTES |= dict.fromkeys([_GET_DATA, Tensor.detach, torch.detach], _alias)
+_ROUTES |= dict.fromkeys(members(["data"], "__set__"), _assign)
+_ROUTES |= dict.fromkeys(members(["grad"], "__set__"), _set_gradient)
+_ROUTES |= dict.fromkeys(members(["grad"], "__delete__"), _set_gradient)
+_ROUTES |= dict.fromkeys(_COPYING, _copy)
 # These run other code, which needs its `__torch_function__`.
 _ENGINE: dict[Any, Function] = {
     Tensor.backward: _backward,

@@ -49,7 +49,7 @@ _NO_WRITES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
 class Kind(NamedTuple):
     writes: bool  # to its first operand
     is_elementwise: bool
-    is_foreign: bool  # an operator of some library's, of which nothing more is known
+    is_foreign: bool  # a library's operator, or one with side results: only DTensor can tell
     is_random: bool
     ignores_values: bool  # its first operand gives only a shape
     wants_whole: bool  # DTensor takes plain operands for it, and gives wrong gradients
@@ -69,7 +69,7 @@ def kind_of(function: Callable[..., Any]) -> Kind:
     return Kind(
         writes,
         not is_random and (is_elementwise or name.startswith(("_foreach_", "_fused_"))),
-        not in_torch,
+        not in_torch or name.startswith("_amp_"),
         is_random,
         name in _OVERWRITING_DRAWS,
         name in ("embedding", "embedding_bag"),

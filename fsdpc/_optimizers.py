@@ -162,7 +162,8 @@ def _unscale(optimizer: torch.optim.Optimizer, unscale: Any) -> Any:
         return unscale()
     params = _take_shards(optimizer)
     settle_gradients(params, "unscaling")
-    verdicts = unscale()
+    with _compat.quick_attributes():
+        verdicts = unscale()
     flags = optimizers.locals_of(list(verdicts.values()))
     if flags:  # on every rank or on none, as sharded gradients are
         mine = sum(flag.to(flags[0].device, torch.float64) for flag in flags)

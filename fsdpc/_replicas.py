@@ -42,6 +42,7 @@ def _broadcast(pairs: list[tuple[str, torch.Tensor]], ranks: Ranks, group: "Grou
     if not pairs or ranks.world == 1 or ranks.peers.is_fake:
         return
     group.connect()
+    ranks.connect()  # the group may have left these to a custom collective
     ranks.meet(f"{group.name}: giving every rank the same {pairs[0][0]}")
     layout = hashlib.sha256(repr([(t.shape, t.dtype) for _, t in pairs]).encode()).hexdigest()
     if len(set(ranks.peers.exchange_text(layout))) > 1:

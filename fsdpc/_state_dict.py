@@ -36,18 +36,24 @@ def _is_at_work(group: Group) -> bool:
     return lead is not None and lead.in_forward
 
 
-def _reshard(module: nn.Module, *_: Any) -> None:
-    """The state must be the shards where they will stay, and a load must leave no stale copy."""
-    checkpoints.save_one_ranks_buffers()
-    slots = slots_of(module)
-    for group in filter(None, dict.fromkeys(slot.group() for slot in slots)):
-        if _is_at_work(group):
-            continue
+def _drop_copies(module: nn.Module) -> list[Group]:
+    """A load must leave no stale copy. Returns the module's groups that are not at work."""
+    groups = dict.fromkeys(slot.group() for slot in slots_of(module))
+    idle = [group for group in groups if group is not None and not _is_at_work(group)]
+    for group in idle:
         if (unit := group.unit()) is not None:
             unit.model.discard_failed_backward()
         if group.core.gathered or group.core.gathering:
             group.reshard()
-        if any(slot.group() is group and group.shards.has_moved(slot) for slot in slots):
+    return idle
+
+
+def _reshard(module: nn.Module, *_: Any) -> None:
+    """The state must be the shards, in the memory where they will stay."""
+    checkpoints.save_one_ranks_buffers()
+    idle = _drop_copies(module)
+    for slot in slots_of(module):
+        if (group := slot.group()) in idle and group is not None and group.shards.has_moved(slot):
             group.refresh()
 
 
@@ -60,7 +66,7 @@ def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Drop the gathered copy, note the ties, and take this rank's rows of any whole tensor."""
-    _reshard(module)
+    _drop_copies(module)
     for slot in slots_of(module):
         held, value = slot.table.get(slot.key), state.get(prefix + slot.key)
         if not isinstance(held, DTensor):

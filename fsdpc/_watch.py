@@ -219,11 +219,14 @@ def _alias(func: Function, tensor: Tensor) -> Tensor:
 # ---- Writing
 
 
-def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+def _written(args: Args, kwargs: Kwargs) -> Any:
     given = kwargs.get("out")
-    if given is None:
-        given = args[0] if args else next(iter(kwargs.values()))
-    targets = list(given) if isinstance(given, list | tuple) else [given]
+    return given if given is not None else args[0] if args else next(iter(kwargs.values()))
+
+
+def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+    given = _written(args, kwargs)
+    targets = tensors_in((given,), {})
     if not any(isinstance(each, DTensor) or watch_of(each) for each in targets):
         return _read(func, kind, args, kwargs)
     if kind.is_elementwise and args and given is args[0] and _write_locally(func, args, kwargs):
@@ -385,8 +388,11 @@ def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> 
         whole_args, whole_kwargs = with_tensors(whole, args, kwargs)
     result = func(*whole_args, **whole_kwargs)
     with torch.no_grad():
+        # Some operators move no version.
+        targets = tensors_in((_written(args, kwargs),), {}) if kind.writes else []
+        written = {id(_origin(each)[0]) for each in targets}
         for root, values, version in wholes.values():
-            if _compat.version(values) != version:
+            if id(root) in written or _compat.version(values) != version:
                 local_of(root).copy_(_values.cut(values, root))
                 _note_write(root, root, kind.is_random)
         for tensor, values in stand_ins:

@@ -203,14 +203,27 @@ class Oracle:
                     totals[rank], rounded(replica.get_parameter(name).grad, reduce)
                 )
             if rule.sync:
-                terms = self._unsynced.pop(name), reduce, p.grad_dtype, rule.factor
-                low, high = reduced_range(*terms) if self.every_order else 2 * [reduced(*terms)]
-                earlier = self.greatest.pop(name, p.grad)
-                high = added(None if p.grad is None else earlier, high)
-                p.grad = added(p.grad, low)
-                if high is not None and (high > p.grad).any():
-                    self.greatest[name] = high
+                self._reduce(name)
         return losses
+
+    def _reduce(self, name):
+        p, rule = self.model.get_parameter(name), self.rules[name]
+        terms = self._unsynced.pop(name), rule.reduce or p.grad_dtype, p.grad_dtype, rule.factor
+        low, high = reduced_range(*terms) if self.every_order else 2 * [reduced(*terms)]
+        earlier = self.greatest.pop(name, p.grad)
+        high = added(None if p.grad is None else earlier, high)
+        p.grad = added(p.grad, low)
+        if high is not None and (high > p.grad).any():
+            self.greatest[name] = high
+
+    def sync(self):
+        """What a step or a clipping does first."""
+        for name in list(self._unsynced):
+            self._reduce(name)
+
+    def zero_grad(self, set_to_none=True):
+        self.model.zero_grad(set_to_none)
+        self._unsynced.clear()
 
 
 class Descent(torch.optim.Optimizer):

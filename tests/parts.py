@@ -1,5 +1,7 @@
 """A small model whose forward each test writes for itself."""
 
+import operator
+
 from oracle import Twins
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -34,8 +36,14 @@ def nested(rank, world, inner=chain, outer=around, **options):
     return Twins(build, rank, world).shard("inner", "", **options)
 
 
-def shows_shards(model):
+def lists_shards(model):
     return all(isinstance(p, DTensor) for p in model.parameters())
+
+
+def shows_shards(model):
+    """Also to one who reads the attributes."""
+    names = dict(model.named_parameters())
+    return all(isinstance(operator.attrgetter(name)(model), DTensor) for name in names)
 
 
 class Box:

@@ -263,7 +263,8 @@ def test_bad_gradients_are_named(rank, world):
         model(torch.tensor([1])).sum().backward()
 
     model = fully_shard(nn.Linear(4, 4))
-    model.bias.grad = torch.zeros(4)
+    with torch._C.DisableTorchFunctionSubclass():  # as a C++ extension may
+        model.bias.grad = torch.zeros(4)
     with pytest.raises(ValueError, match=r"bias\.grad must be a DTensor"):
         backward(model)
     model.bias.grad = torch.zeros_like(model.bias)

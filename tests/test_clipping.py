@@ -232,7 +232,7 @@ def test_parameters_that_are_kept_gathered_stand_for_their_shards(rank, world):
 @on_ranks(2)
 def test_parameters_listed_before_backward_stand_for_their_shards(rank, world):
     model = fsdpc.fully_shard(nn.Linear(8, 4))
-    output, params = model(batch(rank, 0)), list(model.parameters())
+    output, params = model(batch(rank, 0)), [model.weight, model.bias]
     output.sum().backward()
     assert DTensor not in map(type, params)
     check_stand_ins(params, list(model.parameters()))
@@ -255,5 +255,6 @@ def test_a_shard_that_two_units_have_gathered_counts_once(rank, world):
         fsdpc.fully_shard(layer).set_reshard_after_backward(False)
     shards = list(model.parameters())
     model(batch(rank, 0)).sum().backward()
-    assert len(list(model.parameters())) > len(shards)
-    check_stand_ins(model.parameters(), shards)
+    wholes = [param for layer in model for param in (layer.weight, layer.bias)]
+    assert len(set(wholes)) > len(shards)
+    check_stand_ins(wholes, shards)

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from oracle import BF16, FP32_ROUNDING, Twins, assert_same, batch, batch_loss, score
-from parts import Boom, Box, Part, around, boom, chain, nested, shows_shards
+from parts import Boom, Box, Part, around, boom, chain, lists_shards, nested, shows_shards
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -169,9 +169,9 @@ def test_evaluation_leaves_the_shards_and_the_roots_layers_callable(rank, world,
         plain = twins.oracle.replica(rank)
         with mode():
             assert_same(twins.model(x), plain(x))
-            assert shows_shards(twins.model)
+            assert lists_shards(twins.model)
             assert_same(twins.model.b(x), plain.b(x))
-            assert shows_shards(twins.model)
+            assert lists_shards(twins.model)
         twins.train(steps=1)
 
 
@@ -207,7 +207,7 @@ def test_zero_grad_is_enough_after_an_exception(rank, world, phase):
     }
     with register[phase](boom), pytest.raises(Boom):
         batch_loss(twins.model, rank, 99).backward()
-    assert shows_shards(twins.model)
+    assert lists_shards(twins.model) and shows_shards(twins.model.inner)
     twins.model.zero_grad()
     twins.train(steps=2)
 

@@ -132,7 +132,7 @@ def test_a_roster_refuses_what_does_not_fit_it():
     roster = _C.Roster(shards, ((table, "weight", None, 0),), TORCH)
     for error, call in [
         (IndexError, lambda: roster.give_way([])),
-        (IndexError, lambda: roster.impose_flags([torch.ones(1)], [])),
+        (IndexError, lambda: roster.ready([torch.ones(1)], [])),
         (AttributeError, lambda: roster.take_gradients([object()])),
         (TypeError, lambda: roster.come_back(shards, [True])),
         (TypeError, lambda: roster.deliver([(1, None)])),

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 from language import LanguageModel, next_token_loss, tokens_of
 from oracle import FP16, FP32, Descent, Twins, assert_same
+from parts import lists_shards
 from ranks import on_ranks
 from toys import MIXED, gathered_units
 
@@ -79,7 +80,8 @@ def test_evaluation_between_steps_sees_the_latest_weights(rank, world):
                 with mode():
                     got = next_token_loss(twins.model, rank, index)
                 assert_same(got, next_token_loss(twins.oracle.replica(rank), rank, index), "loss")
-                assert not gathered_units(twins)
+                kept = {None: {""}, True: set(), False: set(LanguageModel.UNITS)}[reshard]
+                assert gathered_units(twins) == kept and lists_shards(twins.model)
                 twins.train(next_token_loss, steps=1)
 
 

@@ -12,6 +12,7 @@ NAMES = {
         _C._autograd._get_current_graph_task_keep_graph
         _C._autograd._unsafe_set_version_counter
         _C._current_graph_task_id
+        _C._disabled_torch_function_impl
         _C._dynamo.eval_frame._FrameAction
         _C._dynamo.eval_frame._FrameExecStrategy
         _C._dynamo.eval_frame.set_code_exec_strategy
@@ -25,20 +26,22 @@ NAMES = {
         _C._functorch.TransformType.Jvp
         _C._get_dispatch_mode
         _C._is_alias_of
+        _C._is_torch_function_enabled
         _C._len_torch_dispatch_stack
         _C._TorchDispatchModeKey.PROXY
         _C.DisableTorchFunctionSubclass
         _foreach_div_
         _foreach_mul_
         _foreach_norm
+        _ops.OpOverloadPacket
         autograd._get_sequence_nr
         autograd.forward_ad._current_level
         autograd.profiler._is_profiler_enabled
         autograd.Variable._execution_engine.queue_callback
         nn.Module._apply
         nn.Module._call_impl
-        nn.Module._compiled_call_impl
         nn.modules.batchnorm._NormBase
+        overrides._get_overloaded_args
         Tensor._backward_hooks
         Tensor._base
         Tensor._make_wrapper_subclass
@@ -47,6 +50,8 @@ NAMES = {
         UntypedStorage._cdata
     """,
     "torch._C._distributed_c10d": "AllgatherOptions",
+    "torch._subclasses": "FakeTensor",
+    "torch.amp.grad_scaler": "GradScaler._unscale_grads_",
     "torch.distributed": "ProcessGroup._device_types ProcessGroup._get_backend",
     "torch.distributed._composable.contract": "REGISTRY_KEY STATE_KEY",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor",

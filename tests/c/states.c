@@ -25,7 +25,7 @@ static void forward_releases_unless_backward_or_the_user_needs_the_copy(fsdpc_un
         bool releases[5]; // by fsdpc_forward
     } cases[] = {
         {FSDPC_RESHARD_UNLESS_ROOT, false, {true, true, false, false, false}},
-        {FSDPC_RESHARD_UNLESS_ROOT, true, {true, false, false, false, false}},
+        {FSDPC_RESHARD_UNLESS_ROOT, true, {false, false, false, false, false}},
         {FSDPC_RESHARD_ALWAYS, true, {true, true, false, false, false}},
         {FSDPC_RESHARD_NEVER, false, {false, false, false, false, false}},
     };

@@ -94,7 +94,7 @@ def test_synced_microbatches_add_up_in_the_master_dtype(rank, world):
 
 @on_ranks(2)
 @pytest.mark.parametrize("set_to_none", [True, False], ids=["to_none", "to_zero"])
-def test_unsynced_gradients_survive_zero_grad(rank, world, set_to_none):
+def test_zero_grad_drops_unsynced_gradients(rank, world, set_to_none):
     twins = Twins(dictated((4, 1), FP32), rank, world).shard("", mp_policy=MIXED)
     loss = dictate(lambda _, index: [rows([2**index], BF16)])
     twins.backward(loss)
@@ -102,10 +102,10 @@ def test_unsynced_gradients_survive_zero_grad(rank, world, set_to_none):
     twins.backward(loss)
     assert_gradient(twins, [1])
     twins.model.zero_grad(set_to_none)
-    twins.oracle.model.zero_grad(set_to_none)
+    twins.oracle.zero_grad(set_to_none)
     twins.set_sync(True)
     twins.backward(loss)
-    assert_gradient(twins, [2 + 4])
+    assert_gradient(twins, [4])
 
 
 @on_ranks(2)

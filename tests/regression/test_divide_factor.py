@@ -113,18 +113,14 @@ def test_recurse_sets_the_factor_on_nested_units(rank, world, unit, affected):
 
 
 @on_ranks(2)
-def test_a_factor_that_affects_no_parameter_warns(rank, world):
+def test_a_unit_without_parameters_passes_its_factor_to_those_that_have_none(rank, world):
     twins = Twins(Stack, rank, world).shard("head", *Stack.UNITS)
-    with pytest.warns(UserWarning, match="recurse"):
-        twins.model.set_gradient_divide_factor(5)
-    twins.train(steps=1)
-    twins.model.set_gradient_divide_factor(5, recurse=True)  # a warning would be an error
+    twins.model.first.set_gradient_divide_factor(3)
+    for factor in 5, 7:
+        twins.model.set_gradient_divide_factor(factor)
+        twins.oracle.expect(factor=factor)
+        twins.oracle.expect("first", factor=3)
+        twins.train(steps=1)
+    twins.model.set_gradient_divide_factor(5, recurse=True)
     twins.oracle.expect(factor=5)
     twins.train(steps=1)
-
-
-@on_ranks(1)
-def test_a_recursive_factor_warns_if_no_unit_has_parameters(rank, world):
-    model = Twins(torch.nn.Tanh, rank, world).shard("").model
-    with pytest.warns(UserWarning, match="parameter"):
-        model.set_gradient_divide_factor(5, recurse=True)

@@ -79,11 +79,10 @@ def test_the_first_ranks_changes_are_written_back(rank, world):
 
 
 @on_ranks(2)
-def test_other_changes_are_dropped(rank, world):
+def test_changes_are_dropped_on_request_and_after_an_exception(rank, world):
     twins = twins_of(rank, world)
-    with pytest.warns(UserWarning, match="first are dropped.*write_back=True"):  # noqa: SIM117
-        with fsdpc.gathered(twins.model):
-            nn.init.zeros_(twins.model.first.weight)
+    with fsdpc.gathered(twins.model, write_back=False):
+        nn.init.zeros_(twins.model.first.weight)
     with pytest.raises(KeyError), fsdpc.gathered(twins.model, write_back=True):
         nn.init.zeros_(twins.model.first.weight)
         raise KeyError
@@ -180,7 +179,8 @@ def test_nothing_is_written_back_unless_all_of_it_fits(rank, world):
             with fsdpc.gathered(model, write_back=True):
                 nn.init.zeros_(model.first.weight)
                 model.second.bias = bias
-    with pytest.warns(UserWarning, match="second are dropped"), fsdpc.gathered(model):
+    with pytest.raises(ValueError, match=r"removed.*write_back=False"), fsdpc.gathered(model):
+        nn.init.zeros_(model.first.weight)
         model.second.bias = None
     twins.check_parameters()
     twins.train(steps=1)

@@ -287,7 +287,8 @@ def test_clipping_and_adamw_take_fp32_gradients_of_bf16_weights(rank, world):
     optimizer = fsdpc.optim.AdamW([weight], lr=0.1)
     optimizer.step()
     torch.optim.AdamW([plain], lr=0.1).step()
-    assert_shard_of(weight, plain.detach().to(BF16), tolerance=2**-7)  # either neighbour
+    got, below = whole_of(weight).float(), plain.detach().view(torch.int32) & ~0xFFFF
+    assert ((got == below.view(FP32)) | (got == (below + 0x10000).view(FP32))).all()
     assert type(optimizer.state[weight]["exp_avg"]) is DTensor
 
 

@@ -189,7 +189,7 @@ def test_a_registered_method_is_a_forward(rank, world, library):
     twins.train(loss, steps=2)
     with torch.no_grad():
         assert_same(loss(twins.model, rank, 0), loss(twins.oracle.replica(rank), rank, 0))
-    assert not gathered_units(twins)
+    assert gathered_units(twins) == {""}
     with pytest.raises(LookupError):
         twins.model.generate(batch(rank, 0), rounds=0)
     twins.train(loss, steps=1)

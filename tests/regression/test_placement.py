@@ -153,9 +153,11 @@ def test_resharding_to_a_smaller_group_trains_alike(rank, world, size):
 def test_backward_after_resharding_to_neighbours_reads_their_copy(rank, world):
     torch.distributed.new_group([0, 3])  # so the neighbours belong to different numbers of groups
     twins = Twins(Stack, rank, world).shard(*Stack.UNITS, reshard_after_forward=2)
+    twins.train(steps=1)
+    unseen = [p.data.to_local().data for p in twins.shards.values()]
     loss = batch_loss(twins.model, rank, 0)
-    for p in twins.shards.values():
-        p.data.to_local().fill_(torch.nan)
+    for local in unseen:
+        local.fill_(torch.nan)
     loss.backward()
     assert_same(loss, twins.oracle.backward(batch_loss, 0)[rank])
     twins.check_gradients()

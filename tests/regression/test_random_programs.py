@@ -63,17 +63,14 @@ class Program:
         compute = rng.choice([None, FP32])
         # The order of sums is open when a unit runs twice. A stale weight costs about 1e-2.
         self.tolerance = 1e-4 if compute else 1e-10
-        self.kept = set()  # the units that have been told to stay gathered
         for unit in self.units:
             reshard = rng.choice([None, None, True, False])
             policy = MixedPrecisionPolicy(compute, FP64)
             twins.shard(unit, mp_policy=policy, reshard_after_forward=reshard)
-            self.kept |= {unit} if reshard is False else set()
         if tied:
             twins.oracle.rules["blocks.0.a.weight"].unit = ""
         self.usual_route = [(i, (), "plain") for i in range(BLOCKS)]
         self.open = []  # forwards that await their backward
-        self.unsynced = False
 
     def run(self, length):
         names = [name for name in vars(Program) if name.startswith("do_")]
@@ -141,7 +138,6 @@ class Program:
             value, loss = self.open.pop(index or self.pick(range(len(self.open))))
             value.backward()
             self.twins.oracle.backward(loss, 0)
-            self.unsynced = not all(rule.sync for rule in self.twins.oracle.rules.values())
 
     def do_train(self):
         self.do_forward()
@@ -172,19 +168,17 @@ class Program:
         ):
             score(model(batch(self.rank, 0, dtype=FP64), self.usual_route, self.rank)).backward()
         self.open.clear()
-        if self.unsynced or not all(rule.sync for rule in self.twins.oracle.rules.values()):
-            self.do_reset()
         self.do_zero_grad(set_to_none=True)
 
     def do_reset(self):
         self.twins.model.reset_iter_state()
         self.twins.oracle._unsynced.clear()
         self.open.clear()
-        self.unsynced = False
 
     # ---- Changing the weights
 
     def do_step(self):
+        self.twins.oracle.sync()
         for parameters in self.twins.shards.values(), self.twins.oracle.model.parameters():
             Descent(parameters).step()
         self.weights_changed()
@@ -193,14 +187,12 @@ class Program:
 
     def do_zero_grad(self, set_to_none=None):
         set_to_none = set_to_none or self.pick([True, False])
-        for model in self.both():
+        for model in self.twins.model, self.twins.oracle:
             model.zero_grad(set_to_none)
 
     def do_write(self):
         for param in (*self.twins.shards.values(), *self.twins.oracle.model.parameters()):
             param.data.mul_(0.875)
-        for name in sorted(self.kept):
-            self.twins.model.get_submodule(name).reshard()
         self.weights_changed()
 
     def do_load(self):
@@ -245,11 +237,9 @@ class Program:
         return self.pick([True, False])
 
     def do_unshard(self):
-        name, module = self.unit()
-        handle = module.unshard(async_op=self.flag())
+        handle = self.unit()[1].unshard(async_op=self.flag())
         if handle and self.flag():
             handle.wait()
-        self.kept.add(name)
 
     def do_reshard(self):
         self.unit()[1].reshard()
@@ -267,9 +257,8 @@ class Program:
         self.twins.oracle.expect(name, factor=factor)
 
     def do_set_reshard(self):
-        (name, module), when = self.unit(), self.pick(["forward", "backward"])
+        module, when = self.unit()[1], self.pick(["forward", "backward"])
         getattr(module, f"set_reshard_after_{when}")(self.flag(), recurse=False)
-        self.kept.add(name)
 
     def do_set_prefetch(self):
         module, when = self.unit()[1], self.pick(["forward", "backward"])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracle import BF16, Twins, assert_same, batch, batch_loss
+from parts import lists_shards
 from ranks import on_ranks
 from toys import MIXED, Stack, gathered_units
 
@@ -160,12 +161,12 @@ def test_an_optimizer_step_drops_parameters_that_were_kept_whole(rank, world):
 
 @on_ranks(1, 2)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_forward_without_a_graph_leaves_shards_everywhere(rank, world, mode):
+def test_a_forward_without_a_graph_leaves_only_the_root_gathered(rank, world, mode):
     twins = stack(rank, world)
     for _ in range(2):
         with mode():
             assert_evaluates_like_the_oracle(twins)
-        assert not gathered_units(twins)
+        assert gathered_units(twins) == {""} and lists_shards(twins.model)
         twins.train(steps=1)
 
 

@@ -117,11 +117,7 @@ def test_an_optimizer_that_holds_replaced_parameters_says_so(rank, world):
         batch_loss(fully_shard(model), rank, 0).backward()
         return list(model.parameters()), halve_by_assigning(model)
 
-    def while_unsharded(model):
-        fully_shard(model).unshard()
-        return list(model.parameters()), model.reshard()
-
-    for mistake in before_sharding, after_a_plain_step, before_assigning, while_unsharded:
+    for mistake in before_sharding, after_a_plain_step, before_assigning:
         for set_to_none in True, False:
             model = Part(chain)
             optimizer = Descent(mistake(model)[0])

@@ -1,5 +1,7 @@
 """Small models that several regression tests share."""
 
+import operator
+
 import torch
 from oracle import BF16, FP32, assert_shard_of
 from torch import nn
@@ -110,8 +112,8 @@ def gathered_units(twins):
     """The names of the units whose parameters are whole right now."""
     return {
         twins.oracle.rules[name].unit
-        for name, p in twins.model.named_parameters()
-        if not isinstance(p, DTensor)
+        for name in dict(twins.model.named_parameters())
+        if not isinstance(operator.attrgetter(name)(twins.model), DTensor)
     }
 
 

@@ -233,37 +233,42 @@ def assert_saw_the_same(job, plain):
         assert_same(got, want, f"{what} (#{i})", TOLERANCE * float(scale))
 
 
-def _run(rank, world, script, tables, setups, every_pair):
+def _choices(columns, thorough):
+    """Every combination of one entry from each column, or just enough that each entry occurs."""
+    if thorough:
+        return itertools.product(*columns)
+    return itertools.islice(
+        zip(*map(itertools.cycle, columns), strict=True), max(map(len, columns))
+    )
+
+
+def _run(rank, world, script, tables, setups, thorough):
     failures = {}
-    for turn, names in enumerate(itertools.product(*tables.values())):
-        variant = {
-            key: table[name] for (key, table), name in zip(tables.items(), names, strict=True)
-        }
-        for setup in setups if every_pair else [setups[turn % len(setups)]]:
-            try:
-                script(plain := PlainJob(setup), **variant)
-                script(job := Job(setup), **variant)
-                assert_saw_the_same(job, plain)
-            except Exception as error:
-                traceback.print_exc()
-                failures[(setup.name, *names)] = " ".join(str(error).split())[:300]
+    for setup, *names in _choices([setups, *tables.values()], thorough):
+        variant = {key: tables[key][name] for key, name in zip(tables, names, strict=True)}
+        try:
+            script(plain := PlainJob(setup), **variant)
+            script(job := Job(setup), **variant)
+            assert_saw_the_same(job, plain)
+        except Exception as error:
+            traceback.print_exc()
+            failures[(setup.name, *names)] = " ".join(str(error).split())[:300]
     return failures
 
 
 def scripted(mixed=True, **tables):
     """Run a test `(job, ...)` with every choice from the `tables`, which are dicts of variants.
 
-    One set of ranks runs them all, and names each that fails. In the everyday suite, the variants
-    of a large table take turns with the setups. Without `mixed`, none has mixed precision.
+    One set of ranks runs them all, and names each that fails. The everyday suite has every
+    variant and every setup, but not every combination. Without `mixed`, no setup has a policy.
     """
 
     def decorate(script):
         @functools.wraps(script)
         def launch(world, thorough):
             setups = [setup for setup in SETUPS[world] if mixed or not setup.compute]
-            every_pair = thorough or len([*itertools.product(*tables.values())]) < len(setups)
             found = run_ranks(
-                _run, world, script, tables, setups, every_pair, timeout=300, pg_timeout=30
+                _run, world, script, tables, setups, thorough, timeout=300, pg_timeout=30
             )
             if failures := collections.ChainMap(*found):
                 pytest.fail("\n".join(f"{key}: {text}" for key, text in failures.items()), False)

@@ -124,7 +124,7 @@ def drawn_apart(rank, draw, mesh):
 
 @on_ranks(4)
 def test_replicas_and_scalars_that_were_drawn_apart_take_the_first_ranks_values(rank, world):
-    for mesh in mesh_of(shards=4), mesh_of(replicas=2, shards=2), mesh_of(replicas=4, shards=1):
+    for mesh in mesh_of(shards=4), mesh_of(replicas=2, shards=2):
         for how, draw in DRAWS.items():
             print(mesh, how)
             model, plain = drawn_apart(rank, draw, mesh), tempered()

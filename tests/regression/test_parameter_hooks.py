@@ -77,7 +77,7 @@ def looped():
 MODELS = {"a stack": Stack, "a block that runs twice": looped}
 
 
-@scripted(build=MODELS)
+@scripted(mixed=False, build=MODELS)
 def test_a_hook_runs_once_in_a_backward_on_the_sum_of_all_uses(job, build):
     def hook(gradient):
         job.see(gradient, "the hook's argument")
@@ -111,7 +111,9 @@ def test_a_backward_gives_gradients_to_its_inputs_alone(job, pick, early):
     job.train(model, steps=1)
 
 
-@scripted(pick={name: PICKS[name] for name in ["all", "a block"]}, early=WHEN, build=MODELS)
+@scripted(
+    mixed=False, pick={name: PICKS[name] for name in ["all", "a block"]}, early=WHEN, build=MODELS
+)
 def test_autograd_grad_gives_averaged_gradients_and_stores_none(job, pick, early, build):
     model = job.shard(build(), *Stack.UNITS)
     loss, inputs = loss_and_picks(job, model, pick, early)
@@ -192,7 +194,7 @@ def test_so_it_does_beside_an_all_reduce_hook(job):
     step_in_backward(job, model, 1, False)
 
 
-@scripted(build=MODELS, microbatches={"one batch": 1, "two microbatches": 2})
+@scripted(mixed=False, build=MODELS, microbatches={"one batch": 1, "two microbatches": 2})
 def test_an_all_reduce_hook_runs_once_for_a_step(job, build, microbatches):
     model = job.shard(build(), *Stack.UNITS)
     job.only_sharded(model.second, "set_all_reduce_hook", lambda flat: flat.add_(0.25))

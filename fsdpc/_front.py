@@ -7,6 +7,7 @@ looks in an instance's `__dict__` first. After `unshard()` they are lent *openly
 """
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -37,36 +38,30 @@ class Front:
         self.exposed: set[int] = set()  # whose local tensors were handed out beside a copy
         self.awaits_backward = False
         self.was_swapped = False  # the copy has had other values since that backward's forward
-        self._has_loans = False
+        self._was_lent = False  # so the script may hold the leaves for good
         self._refilled: dict[int, tuple[int, int, int]] = {}
 
     # ---- Changing places. A flag is set before the change, and cleared after it is undone.
 
     def show(self, leaves: list[Any]) -> None:
         shards, self.leaves = self._shards, leaves
-        if self._has_loans:
+        if self._was_lent:
             for leaf in leaves:
                 leaf.__dict__.pop(KEY, None)
-            self._has_loans = False
             self._refilled.clear()
         shards.roster.ready(leaves, shards.trainable)
         self.is_shown = True
         shards.roster.give_way(leaves)
 
     def lend(self, openly: bool = False) -> None:
+        self._was_lent = True
         self.recall()
         shards, leaves = self._shards, self.leaves
-        self.is_lent = self._has_loans = True
-        for slot in shards.slots:
-            leaf = leaves[slot.index]
-            if type(leaf) is Leaf:
-                leaf.__dict__.setdefault(KEY, slot.loan)
-            if (
-                not openly
-                and slot.table.get(slot.key) is slot.shard
-                and (module := slot.module()) is not None
-            ):
-                module.__dict__[slot.key] = leaf
+        self.is_lent = True
+        for slot in () if openly else shards.slots:
+            if slot.table.get(slot.key) is slot.shard and (module := slot.module()) is not None:
+                module.__dict__["__getstate__"] = functools.partial(_state_of, slot.module)
+                module.__dict__[slot.key] = leaves[slot.index]
         if openly:
             self.is_open = True
             shards.roster.give_way(leaves)
@@ -78,10 +73,16 @@ class Front:
             for slot in shards.slots:
                 if (module := slot.module()) is not None:
                     module.__dict__.pop(slot.key, None)
+                    module.__dict__.pop("__getstate__", None)
             with _compat.quick_attributes():
                 written = shards.roster.come_back(self.leaves, shards.trainable)
         elif self.is_shown:
             written = shards.roster.come_back(self.leaves, shards.trainable)
+            for tied, leaf in (
+                zip(shards.slots_of, self.leaves, strict=True) if self._was_lent else ()
+            ):
+                if type(leaf) is Leaf:
+                    leaf.__dict__[KEY] = tied[0].loan
         else:
             return
         self.is_shown = self.is_lent = self.is_open = False
@@ -199,9 +200,12 @@ class Front:
 
     def follow_write(self, slot: Slot) -> None:
         """Collective, if a forward or a backward may read the copy before it is looked at again."""
-        if (self.was_swapped or (self.is_shown and not _compat.in_backward())) and self._is_filled(
-            slot
-        ):
+        is_read = self.was_swapped or (self.is_shown and not _compat.in_backward())
+        if (stand_ins := self._shards.stand_ins) is not None:
+            if type(stand_in := stand_ins[slot.index]) is nn.Parameter:
+                self._group.meet(f"{slot.name} was written inside fsdpc.gathered, so showing that")
+                values_of(stand_in).copy_(_values.joined(slot.shard))
+        elif is_read and self._is_filled(slot):
             self._refill(slot)
 
     def _differs(self, index: int) -> bool:
@@ -215,3 +219,14 @@ class Front:
         """Those through a local tensor's `.data` or memory, which only the values show."""
         exposed, self.exposed = self.exposed, set()
         return any(map(self._differs, exposed))
+
+
+def _state_of(reference: "weakref.ref[nn.Module]") -> dict[str, Any]:
+    """A copy or a pickle of a layer has its lent parameters as its own, in the usual place."""
+    module: Any = reference()
+    state = dict(module.__class__.__getstate__(module))
+    state.pop("__getstate__", None)
+    table = _compat.parameter_table(module)
+    [name] = [key for key, value in state.items() if value is table]
+    state[name] = {key: state.pop(key, held) for key, held in table.items()}
+    return state

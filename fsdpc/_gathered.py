@@ -126,9 +126,10 @@ class Gathered(Memory):
 
     def set_grad_dtypes(self, dtypes: list[torch.dtype | None]) -> None:
         self._grad_dtypes = dtypes
-        for param, dtype in zip(self.params, dtypes, strict=True):
-            if param.grad_dtype is not dtype:
-                grad_dtypes.choose(param, dtype)
+        with _compat.quick_attributes():  # a lent one would answer for its shard
+            for param, dtype in zip(self.params, dtypes, strict=True):
+                if param.grad_dtype is not dtype:
+                    grad_dtypes.choose(param, dtype)
 
     def rebind(self) -> None:
         """A `.to()` in forward moves a parameter away from the storage."""

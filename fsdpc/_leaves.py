@@ -1,6 +1,5 @@
 """The gathered parameters that a unit's forward sees: autograd's leaves."""
 
-import copy
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from fsdpc import _compat
 from fsdpc._compat import dtensors, overrides
 from fsdpc._sharding import Parallel
 
@@ -67,7 +67,7 @@ class Leaf(nn.Parameter):
             super().__delattr__(name)
 
     def _as_parameter(self) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
+        return nn.Parameter(self.detach().to(copy=True), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return self._as_parameter()
@@ -76,7 +76,7 @@ class Leaf(nn.Parameter):
         return self._as_parameter().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(copy.deepcopy(self))
+        return repr(self._as_parameter())
 
 
 _DENSE = (torch.Tensor, nn.Parameter, Leaf)
@@ -100,7 +100,8 @@ class _Belonging(weakref.ref["Slot"]):
 
 def point(param: torch.Tensor, values: torch.Tensor) -> None:
     """`param.data = values`, unnoted."""
-    _DATA.__set__(param, values)
+    with _compat.quick_attributes():
+        _DATA.__set__(param, values)
 
 
 def values_of(param: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from fsdpc._marks import Visit
 from fsdpc._optimizers import unsettled, watch
 from fsdpc._replicas import unify
 from fsdpc._schedule import Prefetcher, Reductions
-from fsdpc._strays import average_strays
+from fsdpc._strays import average_strays, expect_strays
 
 if TYPE_CHECKING:
     from fsdpc._unit import Unit
@@ -72,6 +72,7 @@ class Model:
             self.unfinished.pop().end_visit()
         self.prefetcher.end_pass(lead)
         if not has_graph:
+            expect_strays(self.units[0])
             self.free_spares()
 
     def forget_calls(self) -> None:

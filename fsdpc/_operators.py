@@ -30,9 +30,9 @@ DESCRIBING = {torch.is_complex, torch.is_floating_point, torch.numel} | members(
     | _names("leaf cpu cuda meta xpu mps sparse sparse_csr mkldnn quantized nested", "is_{}")
     | _names("contiguous floating_point complex conj neg inference set_to shared", "is_{}")
 )
-_IN_PLACE_OPERATORS = _names(
-    "add sub mul div truediv floordiv mod pow and or xor lshift rshift", "__i{}__"
-)
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_OPERATORS = _names(_ARITHMETIC, "__{}__") | _names(_ARITHMETIC, "__r{}__")
+_IN_PLACE_OPERATORS = _names(_ARITHMETIC, "__i{}__")
 # These treat each element by itself, or touch none, though torch has not tagged them so.
 _ELEMENTWISE = _IN_PLACE_OPERATORS | _names("""
     copy_ fill_ zero_ masked_fill_ constant_ clip_ multiply_ divide_ subtract_ true_divide_
@@ -43,17 +43,24 @@ _OVERWRITING_DRAWS = _names("""
     kaiming_uniform_ kaiming_normal_ xavier_uniform_ xavier_normal_ trunc_normal_
     rand_like randn_like randint_like
 """)
+_EXPORTS = _names("item tolist numpy is_nonzero") | _names(
+    "float int bool index complex array format", "__{}__"
+)
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
 
 
 class Kind(NamedTuple):
     writes: bool  # to its first operand
     is_elementwise: bool
+    is_foreach: bool
     is_foreign: bool  # a library's operator, or one with side results: only DTensor can tell
     is_random: bool
     ignores_values: bool  # its first operand gives only a shape
-    wants_whole: bool  # DTensor takes plain operands for it, and gives wrong gradients
-    is_blank: bool  # its result has nothing to do with a parameter, as an optimizer's state
+    wants_whole: bool  # DTensor refuses it, or takes plain operands and gives wrong gradients
+    exports: bool  # it gives Python the values
+    copies: bool  # its result has each element's value, or a function of that
+    needs_elements: bool  # on every rank, where DTensor runs it
+    is_blank: bool  # its result has only its operand's shape
 
 
 @functools.cache
@@ -65,14 +72,18 @@ def kind_of(function: Callable[..., Any]) -> Kind:
     in_torch = tags is not None or (not hasattr(function, "op") and not hasattr(function, "tags"))
     tags = (tags or set()) | (overrides.aten_tags(name.removesuffix("_")) or set())
     is_random = name in _OVERWRITING_DRAWS or torch.Tag.nondeterministic_seeded in tags
-    is_elementwise = name in _ELEMENTWISE or torch.Tag.pointwise in tags
+    is_elementwise = name in _ELEMENTWISE or name in _OPERATORS or torch.Tag.pointwise in tags
     return Kind(
         writes,
         not is_random and (is_elementwise or name.startswith(("_foreach_", "_fused_"))),
+        name.startswith("_foreach_"),
         not in_torch or name.startswith("_amp_"),
         is_random,
         name in _OVERWRITING_DRAWS,
-        name in ("embedding", "embedding_bag"),
+        name in ("embedding", "embedding_bag", "tolist", "numpy", "__array__", "__format__"),
+        name in _EXPORTS,
+        name == "clone" or (is_elementwise and not is_random),
+        name.removeprefix("arg") in ("max", "min", "amax", "amin", "aminmax"),
         name in ("zeros_like", "ones_like", "full_like"),
     )
 

@@ -1,5 +1,6 @@
 """What must happen around every optimizer's step, every clipping and every `zero_grad`."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,12 +23,14 @@ from fsdpc._sharding import check_own_part
 from fsdpc._slots import Slot, has_fresh_gradient, holders_of, owner_of, successor_of
 
 if TYPE_CHECKING:
+    from fsdpc._group import Group
     from fsdpc._model import Model
     from fsdpc._unit import Unit
 
 _units: "weakref.WeakSet[Unit]" = weakref.WeakSet()
 # Those that may be in a backward, or hold gradients that have not reached the shards.
 unsettled: "weakref.WeakSet[Model]" = weakref.WeakSet()
+whole_groups: list["Group"] = []  # those inside `fsdpc.gathered`
 
 
 def watch(units: Iterable["Unit"]) -> None:
@@ -89,15 +92,30 @@ def settle_gradients(params: Iterable[torch.Tensor], what: str) -> None:
 
 @_compat.hide_from_compiler
 def _before_clipping(params: Any) -> Any:
-    if not unsettled or isinstance(params, torch.Tensor):
-        return params
-    listed = list(params)
-    settle_gradients(shards_behind(listed), "clipping")
+    listed = shards_behind([params] if isinstance(params, torch.Tensor) else list(params))
+    settle_gradients(listed, "clipping")
     return listed or params
 
 
 @_compat.hide_from_compiler
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    _settle_for_step(optimizer)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure) or not _units_holding(_params_of(optimizer)):
+        return None
+
+    def settling() -> Any:
+        loss = closure()
+        _settle_for_step(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], settling, *args[2:]), kwargs
+    return args, kwargs | {"closure": settling}
+
+
+@_compat.hide_from_compiler
+def _settle_for_step(optimizer: torch.optim.Optimizer) -> None:
     params = list(_params_of(optimizer))
     # One that was displaced has a weak reference.
     if any(map(weakref.getweakrefcount, params)) or not {DTensor}.issuperset(map(type, params)):
@@ -110,17 +128,20 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def _take_shards(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """An optimizer that was given a gathered parameter trains its shard."""
-    held = set(map(id, _params_of(optimizer)))
-    for group in optimizer.param_groups:
-        for i, param in enumerate(group["params"]):
-            if (slot := slot_of_leaf(param)) is not None:
-                if id(slot.shard) in held or optimizer.state.get(param):
-                    raise RuntimeError(
-                        f"the optimizer holds the gathered copy of {slot.name}, beside its shard "
-                        "or with its own state; build it from model.parameters() after reshard()"
-                    )
-                held.add(id(slot.shard))
-                group["params"][i] = slot.shard
+    named: dict[int, Any] = {}  # by shard: the one entry that stays
+    for param in _params_of(optimizer):
+        if (slot := slot_of_leaf(param)) is not None:
+            if optimizer.state.get(param):
+                raise RuntimeError(
+                    f"the optimizer holds the gathered copy of {slot.name}, with state of its "
+                    "own; build it from model.parameters() after reshard()"
+                )
+            named.setdefault(id(slot.shard), param)
+    for group in optimizer.param_groups if named else ():
+        # A list of "all the others" has the shard too, since that is another object.
+        shards = [p if (slot := slot_of_leaf(p)) is None else slot.shard for p in group["params"]]
+        pairs = zip(group["params"], shards, strict=True)
+        group["params"][:] = [shard for p, shard in pairs if named.get(id(shard), p) is p]
     return list(_params_of(optimizer))
 
 
@@ -196,7 +217,10 @@ def _zero_optimizer(optimizer: torch.optim.Optimizer, zero: Any) -> None:
 def _zero_module(module: nn.Module, zero: Any) -> None:
     if unsettled:
         _drop_unsynced(module.parameters())
-    zero()
+    with contextlib.ExitStack() as stack:
+        for group in list(whole_groups):  # whose stand-ins have no gradients
+            stack.enter_context(group.shards.in_place_of_stand_ins())
+        zero()
 
 
 def _check_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

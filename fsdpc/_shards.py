@@ -89,6 +89,17 @@ class Shards:
                 if slot.has_shard:
                     slot.put(slot.shard)
 
+    @contextlib.contextmanager
+    def in_place_of_stand_ins(self) -> Iterator[None]:
+        held = [(slot, slot.table[slot.key]) for slot in self.slots if slot.key in slot.table]
+        try:
+            for slot, _ in held:
+                slot.table[slot.key] = slot.shard
+            yield
+        finally:
+            for slot, stand_in in held:
+                slot.table[slot.key] = stand_in
+
     # ---- Following the user's changes
 
     def refresh(self) -> None:
@@ -278,8 +289,9 @@ def _replacement(slot: Slot) -> DTensor:
     slot.has_shard = isinstance(param, DTensor) or param is None or param.requires_grad
     if not slot.has_shard:
         return slot.shard
-    if param is not slot.shard and not slot.sharding.describes(param):
+    if param is not slot.shard and not (slot.sharding.describes(param) and param.is_leaf):  # type: ignore[union-attr]
         found = param.placements if isinstance(param, DTensor) else type(param).__name__
+        found = found if param is None or param.is_leaf else "the result of a computation"
         raise RuntimeError(
             f"{slot.name} was replaced after fully_shard by something that is not sharded like it "
             f"({found}); change the model before fully_shard, or assign distribute_tensor(value, "

@@ -71,19 +71,42 @@ class _Census:
             yield from self._visit(child, f"{path}{name}.", own or unit, seen)
 
 
-def average_strays(root: "Unit") -> bool:
-    """Collective, if any trains. Returns whether some wait for a backward with sync."""
-    waiting = False
+def _strays_of(root: "Unit") -> Iterator[tuple[str, nn.Parameter, "Unit"]]:
     for module in root.modules():
         census = vars(module).get(_CENSUS)
         if census is None or not census.holds():
             census = vars(module)[_CENSUS] = _Census(module, root)
         for name, param, unit in census.strays:
-            group = unit.groups[0]
-            if param.requires_grad and not nn.parameter.is_lazy(param) and _is_copied(param, group):
-                if unit.options.sync:
-                    _average(name, param, group)
-                waiting |= not unit.options.sync
+            trains = param.requires_grad and not nn.parameter.is_lazy(param)
+            if trains and _is_copied(param, unit.groups[0]):
+                yield name, param, unit
+
+
+def expect_strays(root: "Unit") -> None:
+    """After a forward without a graph, a backward may reach them and no unit."""
+    for _, param, unit in _strays_of(root):
+        _hook_once(param, _on_gradient, unit)
+
+
+def _hook_once(param: nn.Parameter, function: Any, owner: Any) -> bool:
+    hooks = (_compat.hooks_of(param) or {}).values()
+    if is_new := not any(getattr(hook, "func", None) is function for hook in hooks):
+        param.register_hook(unserializable_hook(functools.partial(function, weakref.ref(owner))))
+    return is_new
+
+
+def _on_gradient(reference: "weakref.ref[Unit]", gradient: torch.Tensor | None) -> None:
+    if (unit := reference()) is not None:
+        unit.model.join_backward()
+
+
+def average_strays(root: "Unit") -> bool:
+    """Collective, if any trains. Returns whether some wait for a backward with sync."""
+    waiting = False
+    for name, param, unit in _strays_of(root):
+        if unit.options.sync:
+            _average(name, param, unit.groups[0])
+        waiting |= not unit.options.sync
     return waiting
 
 
@@ -108,11 +131,8 @@ def _average(name: str, param: nn.Parameter, group: "Group") -> None:
     """The mean of `.grad` leaves what earlier backwards have put there as it is."""
     what = f"{name} was added after fully_shard, so averaging its gradient"
     [used] = group.on_any_rank([param.grad is not None], what)
-    if not any(
-        getattr(hook, "func", None) is _scale for hook in (_compat.hooks_of(param) or {}).values()
-    ):
+    if _hook_once(param, _scale, group):
         _check_equal(name, param, group)
-        param.register_hook(unserializable_hook(functools.partial(_scale, weakref.ref(group))))
         if param.grad is not None:
             param.grad *= group.scale
     if used:

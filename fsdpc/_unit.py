@@ -385,6 +385,12 @@ class Unit:
             del model.visits[visit]
             self.end_backward()
 
+    @_compat.hide_from_compiler
+    def reach_loan(self, *_: Any) -> None:
+        """Backward is at a use of a gathered parameter outside the unit's forward."""
+        self.expect_gradients()
+        transforms.outside(self._gather_for_backward)
+
     def end_backward(self, release: bool = True, whole: bool = False, spent: bool = False) -> None:
         """Backward has passed the unit or, with `whole`, has ended."""
         self._latch.shut = False

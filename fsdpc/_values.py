@@ -30,6 +30,14 @@ def sharded_like(whole: Tensor, like: DTensor) -> DTensor:
     return dtensors.wrap(cut(whole, like), like.device_mesh, like.placements, whole.shape)
 
 
+def store(whole: Tensor, target: DTensor) -> None:
+    """Write this rank's part. After `t_()` or the like, the target takes the new shape."""
+    if whole.shape == target.shape and not any(each.is_partial() for each in target.placements):
+        dtensors.local_of(target).copy_(cut(whole, target))
+    else:
+        dtensors.rebind(target, DTensor.from_local(whole, target.device_mesh))
+
+
 @torch.no_grad()
 def joined(tensor: DTensor) -> Tensor:
     """Collective. The whole value, in memory of its own and outside any graph."""

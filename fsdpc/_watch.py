@@ -10,6 +10,7 @@ DTensor does the work where it is right. Otherwise the call runs on whole values
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
 from fsdpc import _C, _compat, _values
-from fsdpc._compat import dtensors, overrides
+from fsdpc._compat import dtensors, gradients, overrides
 from fsdpc._compat.dtensors import local_of
 from fsdpc._compat.overrides import KEY, watch_of
 from fsdpc._operators import DESCRIBING, Kind, kind_of, members, tensors_in, with_tensors
@@ -67,7 +68,11 @@ class Watch(_C.Sieve):
                 return func(*args, **kwargs)
             if (route := _ROUTES.get(func)) is not None:
                 return route(func, *args, **kwargs)
+            if func is Tensor.__format__ and not args[1]:  # as `str` does, on this rank alone
+                return func(*args)
             kind = kind_of(func)
+            if kind.is_foreach and args and _is_mixed(args[0]):
+                return _in_two_parts(func, kind, args, kwargs)
             if kind.writes or kwargs.get("out") is not None:
                 return _write(func, kind, args, kwargs)
             if len(types) > 1 and not all(map(_is_ours, types)):
@@ -79,8 +84,9 @@ class Watch(_C.Sieve):
 class Loan(Watch):
     """Of a gathered parameter outside its unit's forward, or of a view of one."""
 
-    __slots__ = ()
+    __slots__ = ("local",)
     harmless = DESCRIBING
+    local: Tensor  # of a view: its shard's when it was taken. After `.data =` it keeps to that.
 
     @_compat.hide_from_compiler
     def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -91,6 +97,12 @@ class Loan(Watch):
         return super().handle(func, types, args, kwargs)
 
 
+class Own(Watch):
+    """Of a replicated DTensor in a graph, whose value and gradient may be each rank's own."""
+
+    __slots__ = ()
+
+
 class LentView(Tensor):
     """Torch asks no exact `Tensor` for its `__torch_function__`."""
 
@@ -98,7 +110,7 @@ class LentView(Tensor):
 
 
 def _is_ours(kind: type) -> bool:
-    return kind is DTensor or getattr(kind, KEY) is overrides.bypass
+    return kind is DTensor or kind is Tensor or getattr(kind, KEY) is overrides.bypass
 
 
 def _slot_of(tensor: object) -> "Slot | None":
@@ -111,8 +123,37 @@ def _origin(tensor: Tensor) -> tuple[Tensor, Path]:
     if (watch := watch_of(tensor)) is None or (slot := watch.slot()) is None:
         return tensor, ()
     if type(watch) is Loan:
+        if _is_left_behind(watch, slot):
+            return _follow(dtensors.wrap_gradient(slot.shard, watch.local), slot.watch), watch.path
         return slot.present(), watch.path
     return tensor if watch.root is None else watch.root, watch.path
+
+
+def _is_left_behind(loan: Loan, slot: "Slot") -> bool:
+    return loan.root is not None and loan.local is not local_of(slot.shard)
+
+
+def _of_view(watch: Watch, source: Tensor, step: Callable[[Tensor], Tensor]) -> Watch:
+    root = source if watch.root is None else watch.root
+    view = type(watch)(watch.slot, root, (*watch.path, step))
+    if isinstance(view, Loan) and (slot := watch.slot()) is not None:
+        view.local = local_of(slot.shard) if watch.root is None else watch.local  # type: ignore[attr-defined]
+    return view
+
+
+def _is_mixed(column: Any) -> bool:
+    return isinstance(column, list | tuple) and len({type(each) is DTensor for each in column}) > 1
+
+
+def _in_two_parts(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
+    """A `_foreach_` call on sharded and plain tensors, such as a model's with added layers."""
+    results: dict[int, Tensor] = {}
+    for sharded in True, False:
+        rows = [i for i, each in enumerate(args[0]) if (type(each) is DTensor) is sharded]
+        part = tuple([a[i] for i in rows] if isinstance(a, list | tuple) else a for a in args)
+        found = (_write if kind.writes else _read)(func, kind, part, kwargs)
+        results.update(() if kind.writes else zip(rows, found, strict=True))
+    return None if kind.writes else [results[i] for i in sorted(results)]
 
 
 # ---- Reading
@@ -120,18 +161,30 @@ def _origin(tensor: Tensor) -> tuple[Tensor, Path]:
 
 def _read(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
     operands = tensors_in(args, kwargs)
+    loans = [each for each in operands if type(watch_of(each)) is Loan]
+    records = torch.is_grad_enabled() and any(e.requires_grad for e in operands if watch_of(e))
+    is_rounded = any(each.dtype is not _origin(each)[0].dtype for each in loans)
+    if is_rounded and kind.copies and not records and all(map(_is_unlendable, operands)):
+        # The result may be written back, so it has the master's precision.
+        args, kwargs = with_tensors(_unlent, args, kwargs)
+        operands, loans, is_rounded = tensors_in(args, kwargs), [], False
     sharded = [each for each in operands if isinstance(each, DTensor)]
-    if not _catch_up_loans(operands) or (sharded and _misleads_dtensor(kind, operands)):
+    if not _catch_up_loans(loans) or (sharded and _misleads(kind, operands, args, records)):
         return _on_whole_values(func, kind, args, kwargs)
     try:
         result = func(*args, **kwargs)
     except (RuntimeError, AssertionError) as error:
-        if not sharded or not _whole_values_may_help(error, operands):
+        wants_master = is_rounded and "dtype" in str(error)
+        if not (wants_master or (sharded and _whole_values_may_help(error, operands))):
             raise
     else:
-        if not kind.is_blank and result is not None:
-            _pass_on(func, args, kwargs, operands, result)
-        return result
+        if not (records and _was_gathered(result, sharded)):
+            # An optimizer makes its state with a `memory_format`, and is quicker without a watch.
+            if not (kind.is_blank and "memory_format" in kwargs) and result is not None:
+                _pass_on(func, args, kwargs, operands, result)
+            if records and loans:
+                _gather_before_backward(loans, result)
+            return result
     return _on_whole_values(func, kind, args, kwargs)
 
 
@@ -139,22 +192,69 @@ def _catch_up_loans(operands: list[Tensor]) -> bool:
     """Whether all that are lent now have their shards' values."""
     for tensor in operands:
         if type(watch := watch_of(tensor)) is Loan and (slot := watch.slot()) is not None:
-            group = slot.group()
-            if group is None or not group.front.serves(
-                slot, tensor if watch.root is None else watch.root
-            ):
+            group, leaf = slot.group(), tensor if watch.root is None else watch.root
+            if group is None or _is_left_behind(watch, slot) or not group.front.serves(slot, leaf):
                 return False
     return True
 
 
-def _misleads_dtensor(kind: Kind, operands: list[Tensor]) -> bool:
-    if kind.is_random:  # on a GPU it gives each rank its own part of the stream
-        return any(isinstance(each, DTensor) and each.device.type == "cpu" for each in operands)
+def _gather_before_backward(loans: list[Tensor], result: Any) -> None:
+    """The graph may have saved them, and their unit may be resharded by then."""
+    groups = dict.fromkeys(slot.group() for slot in map(_slot_of, loans) if slot is not None)
+    for tensor in tensors_in((result,), {}):
+        for group in groups if tensor.grad_fn is not None else ():
+            if group is not None and (unit := group.unit()) is not None:
+                tensor.grad_fn.register_prehook(unit.reach_loan)  # type: ignore[union-attr]
+
+
+def _misleads(kind: Kind, operands: list[Tensor], args: Args, records: bool) -> bool:
+    """Whether DTensor would give another result than the whole values do."""
+    sharded = [each for each in operands if isinstance(each, DTensor)]
     plain = [each for each in operands if not isinstance(each, DTensor)]
-    if kind.wants_whole:
-        return bool(plain)
-    # It takes a single number for replicated, though that is this rank's loss.
-    return torch.is_grad_enabled() and any(p.requires_grad and p.numel() == 1 for p in plain)
+    if kind.is_random:  # on a GPU it gives each rank its own part of the stream
+        return any(each.device.type == "cpu" for each in sharded)
+    is_largest = any(isinstance(each, float) and math.isinf(each) for each in args)  # as a norm
+    needs_elements = kind.needs_elements or (is_largest and not kind.is_elementwise)
+    if needs_elements and any(map(dtensors.leaves_a_rank_empty, sharded)):
+        return True
+    if kind.exports:
+        return not all(map(_is_replicated, sharded)) or kind.wants_whole
+    if plain and (kind.wants_whole or (kind.writes and operands[0] is plain[0])):
+        return True
+    if not records:
+        return torch.is_grad_enabled() and any(p.requires_grad and p.numel() == 1 for p in plain)
+    # It takes a plain tensor or a number for replicated, though that may come from a rank's batch.
+    has_numbers = kind.is_elementwise and any(isinstance(each, int | float) for each in args)
+    return bool(plain) or any(
+        type(watch_of(each)) is Own or _is_hooked(each) or (has_numbers and _is_small(each))
+        for each in sharded
+    )
+
+
+def _is_replicated(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def _is_small(tensor: DTensor) -> bool:
+    """A single number, or the result of a reduction."""
+    return tensor.numel() == 1 or _is_partial(tensor)
+
+
+def _is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
+
+
+def _is_hooked(tensor: DTensor) -> bool:
+    """Hooks must see all of a shard's gradient at once, so it all goes by the gathered leaf."""
+    hooks = _compat.hooks_of(tensor) or {}
+    is_shard = (slot := _slot_of(tensor)) is not None and slot.shard is tensor
+    return is_shard and (gradients.has_hooks(tensor) or not all(map(is_own_hook, hooks.values())))
+
+
+def _was_gathered(result: Any, operands: list[DTensor]) -> bool:
+    """Then DTensor's backward would take each rank's gradient of the result for the mean."""
+    results = [each for each in tensors_in((result,), {}) if each.requires_grad]
+    return bool(operands) and any(type(r) is DTensor and _is_replicated(r) for r in results)
 
 
 def _whole_values_may_help(error: Exception, operands: list[Tensor]) -> bool:
@@ -173,17 +273,16 @@ def _pass_on(
     func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], result: Any
 ) -> None:
     source = next((each for each in operands if _slot_of(each)), None)
-    if source is None:
-        return
+    if source is None or (type(watch_of(source)) is Loan and hasattr(func, "tags")):
+        return  # the second is an operator of a compiled graph, which wants plain tensors
     watch, is_many = watch_of(source), isinstance(result, list | tuple)
-    base = _compat.base_of(source)
-    base, root = source if base is None else base, source if watch.root is None else watch.root
+    base = source if (base := _compat.base_of(source)) is None else base
     for i, tensor in enumerate(result if is_many else [result]):
         if not isinstance(tensor, Tensor) or KEY in vars(tensor):
             continue
         if _compat.base_of(tensor) is base and args and source is args[0]:
             step = functools.partial(_step, func, args[1:], kwargs, i if is_many else None)
-            _follow(tensor, type(watch)(watch.slot, root, (*watch.path, step)))
+            _follow(tensor, _of_view(watch, source, step))
         elif type(tensor) is DTensor:
             vars(tensor)[KEY] = watch.slot().watch
 
@@ -204,15 +303,14 @@ def _alias(func: Function, tensor: Tensor) -> Tensor:
     """`.data` and `detach()`. With one local tensor between them, a write to either is seen."""
     watch = watch_of(tensor)
     if type(watch) is Loan:
-        root = tensor if watch.root is None else watch.root
-        return _follow(func(tensor), Loan(watch.slot, root, (*watch.path, Tensor.detach)))
+        return _follow(func(tensor), _of_view(watch, tensor, Tensor.detach))
     assert isinstance(tensor, DTensor)
     local = local_of(tensor)
     alias = dtensors.wrap_like(tensor, local) if func == _GET_DATA else func(tensor)
     if not local.requires_grad:
         dtensors.set_local(alias, local)
     if watch.root is not None:
-        watch = Watch(watch.slot, watch.root, (*watch.path, Tensor.detach))
+        watch = _of_view(watch, tensor, Tensor.detach)
     return _follow(alias, watch)
 
 
@@ -237,6 +335,7 @@ def _write(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
     draws_here = kind.is_random and not is_plain and targets[0].device.type != "cpu"
     is_local = kind.is_elementwise and _all_sharded(args, kwargs)
     is_right = (is_local or draws_here) and all(map(_is_in_place, targets))  # in DTensor's hands
+    is_right = is_right and not any(isinstance(t, DTensor) and _is_partial(t) for t in targets)
     if not (in_graph or kind.is_foreign or is_right):
         with torch.no_grad():
             return _on_whole_values(func, kind, args, kwargs)
@@ -300,8 +399,9 @@ def _write_locally(func: Function, args: Args, kwargs: Kwargs) -> bool:
     except LookupError:
         return False
     func(*local_args, **local_kwargs)
+    may_differ = not _all_sharded(args, kwargs)
     for target in targets:
-        _note_write(_origin(target)[0], target, False)
+        _note_write(_origin(target)[0], target, may_differ)
     return True
 
 
@@ -315,12 +415,19 @@ def _unlent(tensor: Tensor) -> Tensor:
     return _alias(_GET_DATA, root) if path else root
 
 
-def _note_write(root: Any, target: Tensor, is_random: bool) -> None:
-    """DTensor moves no local tensor's version, and in some operators not even its own."""
+def _is_unlendable(tensor: Tensor) -> bool:
+    return isinstance(_unlent(tensor), DTensor)
+
+
+def _note_write(root: Any, target: Tensor, may_differ: bool) -> None:
+    """DTensor moves no local tensor's version, and in some operators not even its own.
+
+    With `may_differ`, replicas may have written different values.
+    """
     increment_version((target, local := local_of(root)))
     slot = _slot_of(root)
     if slot is not None and local is local_of(slot.shard) and (group := slot.group()) is not None:
-        if is_random:
+        if may_differ:
             group.doubt()
         group.front.follow_write(slot)
 
@@ -342,12 +449,14 @@ def _assign(func: Function, tensor: Tensor, values: Tensor) -> None:
             values = _on_whole_values(Tensor.clone, kind_of(Tensor.clone), (values,), {})
     if is_lent and values.dtype is tensor.dtype:
         values = values.to(like.dtype)
-    if not (isinstance(values, DTensor) and dtensors.same_sharding(values, like)):
+    if is_cut := not (isinstance(values, DTensor) and dtensors.same_sharding(values, like)):
         whole = _values.joined(values) if isinstance(values, DTensor) else values
         values = _values.sharded_like(whole, like)
     dtensors.rebind(like, values)
     if like is slot.shard and (group := slot.group()) is not None:
         group.shards.is_outdated = True
+        if is_cut:
+            group.doubt()
         group.front.follow_write(slot)
     return None
 
@@ -358,7 +467,7 @@ def _assign(func: Function, tensor: Tensor, values: Tensor) -> None:
 def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
     """Collective. Runs the call as the unsharded model would, and keeps what it writes."""
     operands = tensors_in(args, kwargs)
-    others = {each.dtype for each in operands if type(each) is not DTensor}
+    others = {each.dtype for each in operands if not (type(each) is DTensor or watch_of(each))}
     wholes: dict[int, tuple[Any, Tensor, int]] = {}  # by the root's local tensor
     stand_ins: list[tuple[Tensor, Tensor]] = []
 
@@ -393,16 +502,47 @@ def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> 
         written = {id(_origin(each)[0]) for each in targets}
         for root, values, version in wholes.values():
             if id(root) in written or _compat.version(values) != version:
-                local_of(root).copy_(_values.cut(values, root))
-                _note_write(root, root, kind.is_random)
+                _values.store(values, root)
+                _note_write(root, root, kind.is_random or not _all_sharded(args, kwargs))
         for tensor, values in stand_ins:
             if result is values and (kind.writes or "out" in kwargs):
-                if isinstance(tensor, DTensor) and not _is_in_place(tensor):
-                    local_of(tensor).copy_(_values.cut(values, tensor))
+                if isinstance(tensor, DTensor) and (
+                    tensor.shape != values.shape or not _is_in_place(tensor)
+                ):
+                    _values.store(values, tensor)
+                elif not isinstance(tensor, DTensor) and type(watch_of(tensor)) is Watch:
+                    tensor.copy_(values)
                 return tensor
     if kind.ignores_values and isinstance(like := operands[0], DTensor):
         return _follow(_values.sharded_like(result, like), watch_of(like))
-    return result
+    if stand_ins and args and stand_ins[0][0] is args[0] and not kind.writes:
+        _follow_views(func, args, kwargs, stand_ins[0][1], result)
+    return _as_dtensor_would(result, operands) if records and not kind.writes else result
+
+
+def _follow_views(func: Function, args: Args, kwargs: Kwargs, whole: Tensor, result: Any) -> None:
+    """A view of a whole value is a copy, and writes to it must reach the shard."""
+    watch, is_many = watch_of(args[0]), isinstance(result, list | tuple)
+    for i, view in enumerate(result if is_many else [result]) if watch else ():
+        is_view = type(view) is Tensor and _compat.shares_storage(view, whole)
+        if is_view and view.grad_fn is None:
+            step = functools.partial(_step, func, args[1:], kwargs, i if is_many else None)
+            root, path = _origin(args[0])
+            _follow(view, Watch(watch.slot, root, (*path, step)))
+
+
+def _as_dtensor_would(result: Any, operands: list[Tensor]) -> Any:
+    """A script may go on with `full_tensor()`, where DTensor would have taken the call."""
+    sharded = [each for each in operands if isinstance(each, DTensor) and watch_of(each)]
+    plain = [each for each in operands if not isinstance(each, DTensor)]
+    if not sharded or any(each.requires_grad or each.numel() != 1 for each in plain):
+        return result
+    mesh, watch = sharded[0].device_mesh, Own(watch_of(sharded[0]).slot)
+
+    def wrapped(tensor: Tensor) -> Tensor:
+        return _follow(DTensor.from_local(tensor, mesh), watch) if tensor.requires_grad else tensor
+
+    return with_tensors(wrapped, (result,), {})[0][0]
 
 
 def _blank(root: DTensor) -> Tensor:
@@ -412,7 +552,9 @@ def _blank(root: DTensor) -> Tensor:
 def _whole_root(root: DTensor) -> Tensor:
     if (slot := _slot_of(root)) is None or (group := slot.group()) is None:
         return dtensors.settled(root.full_tensor())
-    if not local_of(root).is_meta:
+    if type(watch_of(root)) is Own:
+        return root.to_local()
+    if not (local_of(root).is_meta or _is_replicated(root)):
         group.meet(f"{slot.name} is sharded, so using its whole value")
     if root is slot.shard and root.requires_grad and not torch.is_grad_enabled():
         _expect_whole_gradient(slot)
@@ -420,12 +562,12 @@ def _whole_root(root: DTensor) -> Tensor:
 
 
 def _dtype_to_compute_in(tensor: Tensor, others: set[torch.dtype]) -> torch.dtype:
-    """The policy's, if the other operands have that and none has the tensor's own."""
+    """The master's or the policy's, if other operands have that and none has the tensor's own."""
     slot = _slot_of(tensor)
     if slot is None or tensor.dtype in others or (group := slot.group()) is None:
         return tensor.dtype
-    compute = group.compute_dtype(slot)
-    return compute if compute in others and tensor.dtype is slot.shard.dtype else tensor.dtype
+    usual = slot.shard.dtype, group.compute_dtype(slot)
+    return next((d for d in usual if d in others and tensor.dtype in usual), tensor.dtype)
 
 
 def _expect_whole_gradient(slot: "Slot") -> None:
@@ -452,7 +594,12 @@ def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
     slot = _slot_of(tensor)
     with _compat.quick_attributes():
         records = tensor.requires_grad and torch.is_grad_enabled()
-        if slot is None or not records or options.get("grad_placements") is not None:
+        if (
+            slot is None
+            or type(watch_of(tensor)) is Own
+            or not records
+            or options.get("grad_placements") is not None
+        ):
             return method(tensor, **options)  # type: ignore[no-any-return]
         return _values.whole_with_gradient(tensor, slot)
 
@@ -461,7 +608,7 @@ def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
 def _to_local(method: Function, tensor: DTensor, **options: Any) -> Tensor:
     slot = _slot_of(tensor)
     with _compat.quick_attributes():
-        if slot is None:
+        if slot is None or type(watch_of(tensor)) is Own:
             return method(tensor, **options)  # type: ignore[no-any-return]
         if local_of(tensor) is local_of(slot.shard) and (group := slot.group()) is not None:
             group.expose(slot)
@@ -475,7 +622,8 @@ def _redistribute(method: Function, tensor: DTensor, *args: Any, **options: Any)
     slot = _slot_of(tensor)
     with _compat.quick_attributes():
         result = method(tensor, *args, **options)
-    return result if slot is None else _follow(result, slot.watch)
+    watch = watch_of(tensor)
+    return result if slot is None else _follow(result, watch if type(watch) is Own else slot.watch)
 
 
 # ---- Gradients

@@ -18,6 +18,7 @@ from fsdpc._extended import ExtendedGroup
 from fsdpc._gathered import Memory
 from fsdpc._group import Group
 from fsdpc._leaves import leaf
+from fsdpc._optimizers import whole_groups
 from fsdpc._tree import sharded_units
 from fsdpc._unit import Unit
 
@@ -70,7 +71,7 @@ def gathered(
             return
         with _compat.quick_attributes():
             for group, before in zip(groups, versions, strict=True):
-                _follow_freezing(group, before)
+                _follow_settings(group, before)
             if write_back:
                 for group in groups:
                     _check_fit(group)
@@ -100,6 +101,8 @@ def _suspended(unit: Unit, casts: bool, copies: dict[int, nn.Parameter]) -> Iter
             for tied, stand_in in zip(shards.slots_of, stand_ins, strict=True):
                 tied[0].rebind(tied[0].shard, stand_in)  # so that an optimizer of them is refused
             stack.enter_context(shards.replaced_by(stand_ins))
+            whole_groups.append(group)
+            stack.callback(whole_groups.remove, group)
         yield
 
 
@@ -180,10 +183,16 @@ def _trains(param: torch.Tensor | None) -> bool:
     return param is not None and param.requires_grad
 
 
-def _follow_freezing(group: Group, before: list[_Version]) -> None:
+def _follow_settings(group: Group, before: list[_Version]) -> None:
     for shard, whole, old in zip(group.shards.params, _held(group), before, strict=True):
         if whole is not None and whole.requires_grad != old.is_trainable:
             shard.requires_grad = whole.requires_grad
+        if whole is not None and whole is old.whole:
+            hung = {k: v for k, v in vars(whole).items() if not k.startswith("_")}
+            vars(shard).update(hung)
+            for hook in (_compat.hooks_of(whole) or {}).values():
+                shard.register_hook(hook)
+                group.shards.is_hooked = True
 
 
 def _edits(group: Group, before: list[_Version], casts: bool) -> list[int]:

@@ -15,6 +15,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.utils import clip_grad
 
+from fsdpc._compat.overrides import watch_of
+
 
 @functools.cache
 def mend_the_inf_norm() -> None:
@@ -33,7 +35,10 @@ def mend_the_inf_norm() -> None:
             shards = [t for t in tensors if isinstance(t, DTensor) and not _is_partial(t)]
             if len(shards) == len(tensors) and len({t.device_mesh for t in shards}) == 1:
                 tensors = [_largest(shards)]
-        return original(tensors, norm_type, *args, **kwargs)
+        norm = original(tensors, norm_type, *args, **kwargs)
+        if isinstance(norm, DTensor) and watch_of(norm):  # so that one rank alone can log it
+            return norm.redistribute(placements=[Replicate()] * norm.device_mesh.ndim)
+        return norm
 
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = get_total_norm
 

@@ -98,6 +98,12 @@ def lie_alike(a: DTensor, b: DTensor) -> bool:
 _is_partial = operator.methodcaller("is_partial")
 
 
+def leaves_a_rank_empty(tensor: DTensor) -> bool:
+    pairs = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    cuts = [(tensor.shape[each.dim], ranks) for each, ranks in pairs if isinstance(each, Shard)]
+    return any(rows <= -(-rows // ranks) * (ranks - 1) for rows, ranks in cuts)
+
+
 def rebind(tensor: DTensor, values: DTensor) -> None:
     """`tensor.data = values`, which on a DTensor changes only what describes it."""
     local = values._local_tensor

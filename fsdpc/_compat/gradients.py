@@ -20,6 +20,10 @@ TORCH = (
 )
 
 
+def has_hooks(shard: DTensor) -> bool:
+    return bool(shard._post_accumulate_grad_hooks)
+
+
 def run_hooks(shards: Iterable[DTensor]) -> None:
     """Those that autograd would have run, had it delivered the gradients."""
     for shard in shards:

@@ -6,6 +6,7 @@ than pass on the local ones. Working that out takes it longer than the step, on 
 
 import functools
 import importlib
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -27,11 +28,14 @@ def step_adam_locally(is_ours: Callable[[Tensor], bool]) -> None:
 
     @functools.wraps(original)
     def adam(*args: Any, **options: Any) -> None:
-        if (
-            not torch.compiler.is_compiling()
-            and len(args) == _COLUMNS + 1
-            and args[0]
-            and is_ours(args[0][0])
+        if torch.compiler.is_compiling() or len(args) != _COLUMNS + 1 or not args[0]:
+            original(*args, **options)
+        elif len(kinds := set(map(type, args[0]))) > 1 and any(map(is_ours, args[0])):
+            for kind in sorted(kinds, key=repr):  # torch's loops refuse plain tensors among shards
+                rows = [type(param) is kind for param in args[0]]
+                adam(*(list(itertools.compress(column, rows)) for column in args), **options)
+        elif (
+            is_ours(args[0][0])
             and not options.get("differentiable")
             and DTensor not in map(type, (*args[_COLUMNS], *options.values()))
             and (columns := _locals(args[:_COLUMNS])) is not None

@@ -321,7 +321,9 @@ class Group:
         return getattr(torch, self.shards.layout.places[slot.index][1])  # type: ignore[no-any-return]
 
     def expose(self, slot: Slot) -> None:
-        if self.core.gathered or self.core.gathering:
+        if self.core.gathering:  # what that reads would depend on each rank's timing
+            self.shards.is_outdated = True
+        elif self.core.gathered:
             self.front.exposed.add(slot.index)
 
     def leaf_for(self, slot: Slot) -> Leaf | None:

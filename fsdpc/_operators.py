@@ -59,6 +59,8 @@ class Kind(NamedTuple):
     wants_whole: bool  # DTensor refuses it, or takes plain operands and gives wrong gradients
     exports: bool  # it gives Python the values
     copies: bool  # its result has each element's value, or a function of that
+    casts: bool
+    selects: bool
     needs_elements: bool  # on every rank, where DTensor runs it
     is_blank: bool  # its result has only its operand's shape
 
@@ -83,6 +85,8 @@ def kind_of(function: Callable[..., Any]) -> Kind:
         name in ("embedding", "embedding_bag", "tolist", "numpy", "__array__", "__format__"),
         name in _EXPORTS,
         name == "clone" or (is_elementwise and not is_random),
+        name in ("to", "type", "type_as", "half", "bfloat16", "float", "double"),
+        name in ("__getitem__", "narrow", "select"),
         name.removeprefix("arg") in ("max", "min", "amax", "amin", "aminmax"),
         name in ("zeros_like", "ones_like", "full_like"),
     )

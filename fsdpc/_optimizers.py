@@ -179,7 +179,8 @@ def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _unscale(optimizer: torch.optim.Optimizer, unscale: Any) -> Any:
     """A scaler finds an overflow on one rank's rows, and every rank must skip the step."""
     params = list(_params_of(optimizer))
-    if not any(owner_of(param) or type(param) is Leaf for param in params):
+    is_ours = isinstance(optimizer, optimizers.ScalesItsGradients)
+    if not (is_ours or any(owner_of(param) or type(param) is Leaf for param in params)):
         return unscale()
     params = _take_shards(optimizer)
     settle_gradients(params, "unscaling")

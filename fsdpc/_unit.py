@@ -295,6 +295,8 @@ class Unit:
         if self._visit is None:
             return
         self._visit, outcome = None, self._outcome
+        if self._waiting and outcome == _C.MARKED_GRAPH:  # the parent may have read their weights
+            outcome |= _C.HIDDEN_GRAPH
         # Under a reentrant checkpoint, a forward without a graph has a backward all the same.
         counts = outcome != _C.RECOMPUTED and (outcome != _C.NO_GRAPH or self.model.is_training)
         for group in self.groups:

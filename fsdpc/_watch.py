@@ -61,8 +61,11 @@ class Watch(_C.Sieve):
     @_compat.hide_from_compiler
     def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _ENGINE:
-            return _ENGINE[func](func, *args, **kwargs)
+        # These run other code, which needs its `__torch_function__`. They may have been wrapped.
+        if func is torch.autograd.grad:
+            return _grad(func, *args, **kwargs)
+        if func is torch.autograd.backward or func is Tensor.backward:
+            return _backward(func, *args, **kwargs)
         with _compat.quick_attributes():
             if self.slot() is None and func not in _COPYING:
                 return func(*args, **kwargs)
@@ -103,6 +106,13 @@ class Own(Watch):
     __slots__ = ()
 
 
+class Cast(Watch):
+    """Of a shard's cast in a graph. Its whole value is the cast of the shard's, by `steps`."""
+
+    __slots__ = ("steps",)
+    steps: Path
+
+
 class LentView(Tensor):
     """Torch asks no exact `Tensor` for its `__torch_function__`."""
 
@@ -135,7 +145,7 @@ def _is_left_behind(loan: Loan, slot: "Slot") -> bool:
 
 def _of_view(watch: Watch, source: Tensor, step: Callable[[Tensor], Tensor]) -> Watch:
     root = source if watch.root is None else watch.root
-    view = type(watch)(watch.slot, root, (*watch.path, step))
+    view = (Watch if type(watch) is Cast else type(watch))(watch.slot, root, (*watch.path, step))
     if isinstance(view, Loan) and (slot := watch.slot()) is not None:
         view.local = local_of(slot.shard) if watch.root is None else watch.local  # type: ignore[attr-defined]
     return view
@@ -169,6 +179,9 @@ def _read(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = with_tensors(_unlent, args, kwargs)
         operands, loans, is_rounded = tensors_in(args, kwargs), [], False
     sharded = [each for each in operands if isinstance(each, DTensor)]
+    for root, _ in map(_origin, sharded) if gradients.in_custom_forward() else ():
+        if isinstance(root, DTensor) and root.requires_grad and (slot := _slot_of(root)):
+            _expect_any_gradient(root, slot)
     if not _catch_up_loans(loans) or (sharded and _misleads(kind, operands, args, records)):
         return _on_whole_values(func, kind, args, kwargs)
     try:
@@ -225,7 +238,7 @@ def _misleads(kind: Kind, operands: list[Tensor], args: Args, records: bool) -> 
         return torch.is_grad_enabled() and any(p.requires_grad and p.numel() == 1 for p in plain)
     # It takes a plain tensor or a number for replicated, though that may come from a rank's batch.
     has_numbers = kind.is_elementwise and any(isinstance(each, int | float) for each in args)
-    return bool(plain) or any(
+    return bool(plain or kind.selects) or any(
         type(watch_of(each)) is Own or _is_hooked(each) or (has_numbers and _is_small(each))
         for each in sharded
     )
@@ -260,7 +273,12 @@ def _was_gathered(result: Any, operands: list[DTensor]) -> bool:
 def _whole_values_may_help(error: Exception, operands: list[Tensor]) -> bool:
     """Whether DTensor has refused the call, as it does on every rank."""
     meshes = {each.device_mesh for each in operands if isinstance(each, DTensor)}
-    words = ("mixed torch.Tensor and DTensor", "harding propagation", "sharding strategy")
+    words = (
+        "mixed torch.Tensor and DTensor",
+        "harding propagation",
+        "sharding strategy",
+        "version_counter",
+    )
     is_mixed = any(not isinstance(each, DTensor) and each.numel() != 1 for each in operands)
     return (
         len(meshes) == 1
@@ -283,8 +301,16 @@ def _pass_on(
         if _compat.base_of(tensor) is base and args and source is args[0]:
             step = functools.partial(_step, func, args[1:], kwargs, i if is_many else None)
             _follow(tensor, _of_view(watch, source, step))
+            if type(source) is DTensor and source.is_leaf and tensor.grad_fn is not None:
+                _expect_any_gradient(source, watch.slot())
         elif type(tensor) is DTensor:
-            vars(tensor)[KEY] = watch.slot().watch
+            slot, (root, path) = watch.slot(), _origin(source)
+            vars(tensor)[KEY] = slot.watch
+            if root is slot.shard and tensor.grad_fn is not None:
+                _expect_any_gradient(root, slot)
+                if kind_of(func).casts and source is args[0]:
+                    vars(tensor)[KEY] = cast = Cast(watch.slot)
+                    cast.steps = (*path, functools.partial(Tensor.to, dtype=tensor.dtype))
 
 
 def _step(func: Function, args: Args, kwargs: Kwargs, index: int | None, tensor: Tensor) -> Any:
@@ -302,6 +328,10 @@ def _follow(tensor: Tensor, watch: Watch) -> Tensor:
 def _alias(func: Function, tensor: Tensor) -> Tensor:
     """`.data` and `detach()`. With one local tensor between them, a write to either is seen."""
     watch = watch_of(tensor)
+    if type(watch) is Loan and func == _GET_DATA:
+        master = _unlent(tensor)
+        if master.dtype is not tensor.dtype:  # `.data` is for writing, at the master's precision
+            return _alias(func, master)
     if type(watch) is Loan:
         return _follow(func(tensor), _of_view(watch, tensor, Tensor.detach))
     assert isinstance(tensor, DTensor)
@@ -470,9 +500,14 @@ def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> 
     others = {each.dtype for each in operands if not (type(each) is DTensor or watch_of(each))}
     wholes: dict[int, tuple[Any, Tensor, int]] = {}  # by the root's local tensor
     stand_ins: list[tuple[Tensor, Tensor]] = []
+    records, writes = torch.is_grad_enabled(), kind.writes or kwargs.get("out") is not None
 
     def whole(tensor: Tensor) -> Tensor:
         root, path = _origin(tensor)
+        if type(cast := watch_of(root)) is Cast and records and not writes:
+            slot = cast.slot()
+            if slot is not None and _compat.version(root) == 0:
+                root, path = slot.shard, (*cast.steps, *path)
         values = root
         if isinstance(root, DTensor):
             if (key := id(local_of(root))) not in wholes:
@@ -487,25 +522,24 @@ def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> 
             values = step(values)
         if not (tensor if path else root).requires_grad:
             values = values.detach()
-        if not kind.writes:
+        if not writes:
             values = values.to(_dtype_to_compute_in(tensor, others))
         stand_ins.append((tensor, values))
         return values
 
-    records = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(records):  # for the version counters
         whole_args, whole_kwargs = with_tensors(whole, args, kwargs)
     result = func(*whole_args, **whole_kwargs)
     with torch.no_grad():
         # Some operators move no version.
-        targets = tensors_in((_written(args, kwargs),), {}) if kind.writes else []
+        targets = tensors_in((_written(args, kwargs),), {}) if writes else []
         written = {id(_origin(each)[0]) for each in targets}
         for root, values, version in wholes.values():
             if id(root) in written or _compat.version(values) != version:
                 _values.store(values, root)
                 _note_write(root, root, kind.is_random or not _all_sharded(args, kwargs))
         for tensor, values in stand_ins:
-            if result is values and (kind.writes or "out" in kwargs):
+            if result is values and writes:
                 if isinstance(tensor, DTensor) and (
                     tensor.shape != values.shape or not _is_in_place(tensor)
                 ):
@@ -515,9 +549,9 @@ def _on_whole_values(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> 
                 return tensor
     if kind.ignores_values and isinstance(like := operands[0], DTensor):
         return _follow(_values.sharded_like(result, like), watch_of(like))
-    if stand_ins and args and stand_ins[0][0] is args[0] and not kind.writes:
+    if stand_ins and args and stand_ins[0][0] is args[0] and not writes:
         _follow_views(func, args, kwargs, stand_ins[0][1], result)
-    return _as_dtensor_would(result, operands) if records and not kind.writes else result
+    return _as_dtensor_would(result, operands) if records and not writes else result
 
 
 def _follow_views(func: Function, args: Args, kwargs: Kwargs, whole: Tensor, result: Any) -> None:
@@ -556,8 +590,6 @@ def _whole_root(root: DTensor) -> Tensor:
         return root.to_local()
     if not (local_of(root).is_meta or _is_replicated(root)):
         group.meet(f"{slot.name} is sharded, so using its whole value")
-    if root is slot.shard and root.requires_grad and not torch.is_grad_enabled():
-        _expect_whole_gradient(slot)
     return _values.whole_with_gradient(root, slot)
 
 
@@ -570,23 +602,31 @@ def _dtype_to_compute_in(tensor: Tensor, others: set[torch.dtype]) -> torch.dtyp
     return next((d for d in usual if d in others and tensor.dtype in usual), tensor.dtype)
 
 
-def _expect_whole_gradient(slot: "Slot") -> None:
-    """This may be the forward of a custom `Function`, whose backward gives this rank's."""
-    if not any(map(is_own_hook, (_compat.hooks_of(slot.shard) or {}).values())):
-        hook = functools.partial(_reduce_if_whole, weakref.ref(slot))
-        slot.shard.register_hook(unserializable_hook(hook))
+def _expect_any_gradient(tensor: DTensor, slot: "Slot") -> None:
+    """A custom Function gives this rank's whole gradient, and DTensor one in any placement."""
+    if not any(map(is_own_hook, (_compat.hooks_of(tensor) or {}).values())):
+        like = None if tensor is slot.shard else (tensor.device_mesh, tensor.placements)
+        hook = functools.partial(_conform, weakref.ref(slot), like)
+        tensor.register_hook(unserializable_hook(hook))
 
 
 def is_own_hook(hook: object) -> bool:
-    return getattr(hook, "func", None) is _reduce_if_whole
+    return getattr(hook, "func", None) is _conform
 
 
-def _reduce_if_whole(reference: "weakref.ref[Slot]", gradient: Tensor | None) -> Tensor | None:
-    slot = reference()
-    if gradient is None or isinstance(gradient, DTensor) or slot is None:
+def _conform(reference: "weakref.ref[Slot]", like: Any, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or (slot := reference()) is None or (group := slot.group()) is None:
         return None
     with _compat.quick_attributes():
-        return None if (group := slot.group()) is None else _values.reduced(gradient, slot, group)
+        if isinstance(gradient, DTensor):
+            if like is None and not dtensors.same_sharding(gradient, slot.shard):
+                gradient = gradient.redistribute(placements=slot.shard.placements)
+        elif like is None:
+            gradient = _values.reduced(gradient, slot, group)
+        else:
+            mean = _values.averaged(gradient, group.data.groups, group.scale)
+            gradient = DTensor.from_local(mean, like[0])
+        return gradient if watch_of(gradient) else _follow(gradient, slot.watch)
 
 
 @_compat.hide_from_compiler
@@ -594,6 +634,8 @@ def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
     slot = _slot_of(tensor)
     with _compat.quick_attributes():
         records = tensor.requires_grad and torch.is_grad_enabled()
+        if slot is not None and tensor.requires_grad and gradients.in_custom_forward():
+            _expect_any_gradient(tensor, slot)
         if (
             slot is None
             or type(watch_of(tensor)) is Own
@@ -740,12 +782,6 @@ _ROUTES |= dict.fromkeys(members(["data"], "__set__"), _assign)
 _ROUTES |= dict.fromkeys(members(["grad"], "__set__"), _set_gradient)
 _ROUTES |= dict.fromkeys(members(["grad"], "__delete__"), _set_gradient)
 _ROUTES |= dict.fromkeys(_COPYING, _copy)
-# These run other code, which needs its `__torch_function__`.
-_ENGINE: dict[Any, Function] = {
-    Tensor.backward: _backward,
-    torch.autograd.backward: _backward,
-    torch.autograd.grad: _grad,
-}
 _OF_THE_SHARD = (
     members([*_GRADIENT_STATE, "requires_grad_"])
     | members(["register_hook", "register_post_accumulate_grad_hook"])

@@ -43,12 +43,16 @@ class Bag(nn.Module):
         return x * 2
 
 
+_MODELS = []
+
+
 def sharded(dtype=torch.float32, shard=fsdpc.fully_shard, shapes=SHAPES, **options):
     """The parameters of a unit that has been used, so that its ranks are connected."""
     bag = shard(Bag(torch.randn(shape, dtype=dtype) for shape in shapes), **options)
     with torch.no_grad():
         bag(torch.ones(1))
     bag.reshard()
+    _MODELS.append(bag)  # without which they would be mere DTensors
     return list(bag.parameters())
 
 

@@ -1,6 +1,7 @@
 """What a model takes from its process: the heap, and file descriptors."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -29,13 +30,17 @@ def resident():
 
 
 def left_by_scratch_memory(*_):
-    """How much of 128 MB stays resident once it is freed. Its blocks are too small to be mapped."""
-    blocks = [None] * 2048
-    before = resident()
+    """How much of 256 MB stays in the heap once it is freed. Its blocks are too small to be mapped.
+
+    They may fill holes, which stay resident in any process, so this looks at the heap's end.
+    """
+    sbrk = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(("sbrk", ctypes.CDLL(None)))
+    blocks = [None] * 4096
+    before = sbrk(0)
     for i in range(len(blocks)):
         blocks[i] = b"x" * (MB // 16)
     blocks.clear()
-    return resident() - before
+    return sbrk(0) - before
 
 
 def layers():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from fsdpc._compat import quick_attributes
@@ -18,6 +19,11 @@ TORCH = (
     "_version",
     "__torch_function__",
 )
+
+
+def in_custom_forward() -> bool:
+    """Whether an autograd `Function`'s forward runs, which switches forward-mode gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def has_hooks(shard: DTensor) -> bool:

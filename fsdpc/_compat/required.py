@@ -26,6 +26,7 @@ NAMES = {
         _C._functorch.TransformType.Jvp
         _C._get_dispatch_mode
         _C._is_alias_of
+        _C._is_fwd_grad_enabled
         _C._is_torch_function_enabled
         _C._len_torch_dispatch_stack
         _C._TorchDispatchModeKey.PROXY

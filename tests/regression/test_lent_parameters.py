@@ -1,5 +1,8 @@
 """A forward may leave a unit gathered. `parameters()` and attributes still mean the weights."""
 
+import copy
+import pickle
+
 import torch
 from oracle import Descent
 from scripts import pattern, scripted
@@ -157,3 +160,63 @@ def test_attributes_stay_with_a_parameter(job, event):
         model.first[0].register_forward_pre_hook(lambda layer, _: job.see(marks(layer.bias)))
     job.train(model, steps=1)
     job.see([*map(marks, model.parameters())], "after a step")
+
+
+def penalty_by_attribute(job, model):
+    weight = model.head.weight
+    job.train(model, lambda m: job.loss(m) + (job.batch() @ weight.t()).square().mean())
+
+
+def second_backward(job, model):
+    loss, side = job.loss(model), model.head(job.batch().requires_grad_()).square().mean()
+    job.backward(loss)
+    job.backward(side)
+
+
+def clip_what_was_listed(job, model):
+    listed = [model.head.weight, model.head.bias]
+    job.backward(job.loss(model))
+    job.see(nn.utils.clip_grad_norm_(listed, 0.01))
+
+
+def swap_and_restore(job, model):
+    old = model.head.weight.data
+    model.head.weight.data = pattern(5, 8)
+    job.evaluate(model)
+    model.head.weight.data = old
+
+
+def one_rate_for_the_head(job, model):
+    head = model.head.weight
+    others = [p for p in model.parameters() if p is not head]
+    job.backward(job.loss(model))
+    job.step(torch.optim.SGD([{"params": [head], "lr": 0.5}, {"params": others}], lr=0.125))
+
+
+def train_a_copy_of_the_head(job, model):
+    if job.setup.reshard is not True:
+        for head in copy.deepcopy(model.head), pickle.loads(pickle.dumps(model.head)):
+            head(pattern(4, 8)).square().mean().backward()
+            Descent(head.parameters()).step()
+            job.see(head(pattern(4, 8)))
+
+
+LATER_USES = {
+    use.__name__: use
+    for use in (
+        penalty_by_attribute,
+        second_backward,
+        clip_what_was_listed,
+        swap_and_restore,
+        one_rate_for_the_head,
+        train_a_copy_of_the_head,
+    )
+}
+
+
+@scripted(mixed=False, use=LATER_USES)
+def test_a_weight_that_was_read_after_a_forward_stays_the_weight(job, use):
+    model = job.stack()
+    job.evaluate(model)
+    use(job, model)
+    job.train(model)

@@ -208,3 +208,19 @@ def test_a_checkpoint_holds_one_ranks_scalars_and_statistics(rank, world, tmp_pa
     assert_same(dict(resumed.named_buffers()), firsts, "buffers")
     for (name, p), saved in zip(resumed.named_parameters(), model.parameters(), strict=True):
         assert_same(whole_of(p), whole_of(saved), name)
+
+
+@scripted(mixed=False)
+def test_a_probe_that_is_added_to_a_frozen_model_trains_alike_on_all_ranks(job):
+    model = job.stack().requires_grad_(False)
+    model.probe = nn.Linear(5, 2)
+    job.train(model, lambda m: m.probe(m(job.batch())).square().mean())
+
+
+@scripted(mixed=False)
+def test_added_layers_go_with_shards_through_torchs_foreach_loops(job):
+    model = job.stack()
+    model.head = nn.Linear(8, 3)
+    job.backward(job.loss(model))
+    job.see(nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True))
+    job.step(torch.optim.AdamW(model.parameters(), eps=1e-2, foreach=True))

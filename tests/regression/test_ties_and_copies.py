@@ -178,6 +178,7 @@ def test_a_copy_of_an_inner_layer_holds_shards_and_may_be_sharded(rank, world):
     twins = nested(rank, world, outer=around)
     for moment in MOMENTS[:2]:
         moment(twins.model)
+        twins.model.reshard()
         layer, plain = copy.deepcopy(twins.model.b), copy.deepcopy(twins.oracle.model.b)
         twins.train(steps=1)
         assert_shard_of(layer.state_dict()["weight"], plain.weight)

@@ -85,3 +85,16 @@ def test_a_divide_factor_on_a_root_without_parameters_is_that_of_the_model(job, 
     without_sync(job, model, count)
     job.set_sync(model, True)
     job.train(model)
+
+
+@scripted()
+def test_a_step_reduces_what_its_closure_leaves_unsynced(job):
+    model = job.stack()
+    job.set_sync(model, False)
+
+    def closure():
+        job.loss(model).backward()
+        job.average()
+
+    torch.optim.SGD(model.parameters(), lr=0.25).step(closure)
+    job.see_parameters()

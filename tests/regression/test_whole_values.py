@@ -175,3 +175,32 @@ def test_numbers_that_are_logged_of_a_weight_are_those_of_all_of_it(job, statist
         for weight in model.head.weight, model.first[0].weight:
             job.see(torch.tensor(statistic(weight)))
         job.loss(model)
+
+
+NUMBERS = {
+    "a norm": lambda w: w.grad.data.norm(2).item(),
+    "a sum": lambda w: float(w.detach().sum()),
+    "any": lambda w: bool((w.detach() == w.detach().max()).any()),
+    "a clamped sum": lambda w: w.detach().abs().sum().clamp_(max=3.0).item(),
+    "formatted": lambda w: float(f"{w.grad.norm():.9f}"),
+}
+
+
+@scripted(number=NUMBERS)
+def test_a_number_that_is_read_from_a_shard_is_the_whole_weights(job, number):
+    model = job.stack()
+    job.backward(job.loss(model))
+    job.see(torch.tensor(float(number(model.first[0].weight))))
+
+
+OWN_FACTORS = {
+    "a tensor": lambda w, x: x.mean() * w.square().sum(),
+    "a number": lambda w, x: x.mean().item() * w.square().sum(),
+    "a row": lambda w, x: w[int(x[0, :3].argmax())].square().sum(),
+}
+
+
+@scripted(mixed=False, penalty=OWN_FACTORS)
+def test_a_penalty_may_depend_on_a_ranks_own_batch(job, penalty):
+    model = job.stack()
+    job.train(model, lambda m: job.loss(m) + penalty(m.first[0].weight, job.batch()))

@@ -306,9 +306,9 @@ def _pass_on(
         elif type(tensor) is DTensor:
             slot, (root, path) = watch.slot(), _origin(source)
             vars(tensor)[KEY] = slot.watch
-            if root is slot.shard and tensor.grad_fn is not None:
-                _expect_any_gradient(root, slot)
-                if kind_of(func).casts and source is args[0]:
+            if tensor.grad_fn is not None:
+                _expect_any_gradients(operands)
+                if root is slot.shard and kind_of(func).casts and source is args[0]:
                     vars(tensor)[KEY] = cast = Cast(watch.slot)
                     cast.steps = (*path, functools.partial(Tensor.to, dtype=tensor.dtype))
 
@@ -600,6 +600,12 @@ def _dtype_to_compute_in(tensor: Tensor, others: set[torch.dtype]) -> torch.dtyp
         return tensor.dtype
     usual = slot.shard.dtype, group.compute_dtype(slot)
     return next((d for d in usual if d in others and tensor.dtype in usual), tensor.dtype)
+
+
+def _expect_any_gradients(operands: list[Tensor]) -> None:
+    for root, _ in map(_origin, operands):
+        if (slot := _slot_of(root)) is not None and root is slot.shard and root.requires_grad:
+            _expect_any_gradient(root, slot)
 
 
 def _expect_any_gradient(tensor: DTensor, slot: "Slot") -> None:

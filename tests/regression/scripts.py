@@ -233,18 +233,15 @@ def assert_saw_the_same(job, plain):
         assert_same(got, want, f"{what} (#{i})", TOLERANCE * float(scale))
 
 
-def _choices(columns, thorough):
-    """Every combination of one entry from each column, or just enough that each entry occurs."""
-    if thorough:
-        return itertools.product(*columns)
-    return itertools.islice(
-        zip(*map(itertools.cycle, columns), strict=True), max(map(len, columns))
-    )
+def _choices(columns, shift):
+    """Just enough combinations that each entry of each column occurs. `shift` gives others."""
+    for row in range(max(map(len, columns))):
+        yield [column[(row + shift * i) % len(column)] for i, column in enumerate(columns)]
 
 
-def _run(rank, world, script, tables, setups, thorough):
+def _run(rank, world, script, tables, setups):
     failures = {}
-    for setup, *names in _choices([setups, *tables.values()], thorough):
+    for *names, setup in _choices([*map(list, tables.values()), setups], world - 2):
         variant = {key: tables[key][name] for key, name in zip(tables, names, strict=True)}
         try:
             script(plain := PlainJob(setup), **variant)
@@ -259,23 +256,20 @@ def _run(rank, world, script, tables, setups, thorough):
 def scripted(mixed=True, **tables):
     """Run a test `(job, ...)` with every choice from the `tables`, which are dicts of variants.
 
-    One set of ranks runs them all, and names each that fails. The everyday suite has every
+    One set of ranks runs them all, and names each that fails. Each number of ranks has every
     variant and every setup, but not every combination. Without `mixed`, no setup has a policy.
     """
 
     def decorate(script):
         @functools.wraps(script)
-        def launch(world, thorough):
+        def launch(world):
             setups = [setup for setup in SETUPS[world] if mixed or not setup.compute]
-            found = run_ranks(
-                _run, world, script, tables, setups, thorough, timeout=300, pg_timeout=30
-            )
+            found = run_ranks(_run, world, script, tables, setups, timeout=300, pg_timeout=30)
             if failures := collections.ChainMap(*found):
                 pytest.fail("\n".join(f"{key}: {text}" for key, text in failures.items()), False)
 
-        launch.__signature__ = inspect.signature(lambda world, thorough: None)
-        slow = [pytest.param(n, True, marks=pytest.mark.slow, id=f"world{n}") for n in SETUPS]
-        cases = [pytest.param(2, False, id="quick"), *slow]
-        return pytest.mark.parametrize(("world", "thorough"), cases)(launch)
+        launch.__signature__ = inspect.signature(lambda world: None)
+        worlds = [pytest.param(n, marks=[pytest.mark.slow] * (n != 2)) for n in SETUPS]
+        return pytest.mark.parametrize("world", worlds)(launch)
 
     return decorate

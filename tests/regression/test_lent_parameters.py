@@ -194,7 +194,7 @@ def one_rate_for_the_head(job, model):
 
 
 def train_a_copy_of_the_head(job, model):
-    if job.setup.reshard is not True:
+    if job.setup.reshard in (None, False):
         for head in copy.deepcopy(model.head), pickle.loads(pickle.dumps(model.head)):
             head(pattern(4, 8)).square().mean().backward()
             Descent(head.parameters()).step()

@@ -155,12 +155,17 @@ class Unit:
         if self.is_suspended:
             raise RuntimeError(f"{self.name} is inside fsdpc.gathered; run its backward outside")
         groups = self.groups
-        if len(groups) > 1:
-            for group in groups:
-                group.prefetch(purpose, None)
-            for group in groups[:-1]:
-                group.gather(purpose)
-        groups[-1].gather(purpose, meanwhile)
+        try:
+            if len(groups) > 1:
+                for group in groups:
+                    group.prefetch(purpose, None)
+                for group in groups[:-1]:
+                    group.gather(purpose)
+            groups[-1].gather(purpose, meanwhile)
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # the transport may be what has failed
+                self.cancel_prefetch()
+            raise
         for group in groups:
             if self._asked_for:
                 group.core.keep()

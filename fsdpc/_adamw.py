@@ -16,7 +16,15 @@ from torch.optim.adamw import adamw as torch_adamw
 from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
 from fsdpc._compat.devices import has_kernels
-from fsdpc._compat.optimizers import box_of, divide, has_values, locals_of, sharded_alike, spec_of
+from fsdpc._compat.optimizers import (
+    box_of,
+    casting_loaded_state,
+    divide,
+    has_values,
+    locals_of,
+    sharded_alike,
+    spec_of,
+)
 from fsdpc._tensors import PLAIN, by_kind, check_plain
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -382,6 +390,7 @@ def keeping_moments_exact(optimizer: torch.optim.Optimizer) -> Iterator[None]:
                         optimizer.state[param][key] = moment.to(shard.device, dtype)
 
     with (
+        casting_loaded_state(),
         optimizer.register_load_state_dict_pre_hook(lambda _, saved: loaded.update(saved)),
         optimizer.register_load_state_dict_post_hook(recast, prepend=True),
     ):

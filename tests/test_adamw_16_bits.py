@@ -360,6 +360,7 @@ def test_fp32_moments_stay_fp32_through_a_state_dict(dtype):
     assert {state["exp_avg_sq"].dtype for state in resumed.state.values()} == {FP32}
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_the_state_of_an_fp16_parameter_passes_to_and_from_torchs_adamw():
     param = plain(50, dtype=FP16)
     optimizer = AdamW([param], eps=1e-3)

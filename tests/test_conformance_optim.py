@@ -69,7 +69,8 @@ def stepped(row, step, place, maximize, lr, beta1, beta2, eps, decay):
     param, grad, mean, square, *peak = (as_real(tensor).to(working) for tensor in row)
     mean = mean * beta1 + (-grad if maximize else grad) * (1 - beta1)
     square = square * beta2 + grad * (1 - beta2) * grad
-    peak = [torch.maximum(square, old) for old in peak]
+    # Which of two zeros `maximum` gives differs between torches.
+    peak = [torch.where(square == old, old, torch.maximum(square, old)) for old in peak]
     # Torch's own root may be off by one in the last place.
     with np.errstate(invalid="ignore"):
         root = torch.from_numpy(np.sqrt([square, *peak][-1].numpy()))

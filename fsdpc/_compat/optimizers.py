@@ -1,5 +1,6 @@
 """Torch's private parts of optimizers and of the gradient scaler."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -117,3 +118,8 @@ def multiply(tensors: Sequence[torch.Tensor], factor: torch.Tensor | float) -> N
 
 def divide(tensors: Sequence[torch.Tensor], divisor: torch.Tensor) -> None:
     torch._foreach_div_(list(tensors), divisor)
+
+
+def casting_loaded_state() -> contextlib.AbstractContextManager[Any]:
+    """`load_state_dict` then gives moments their parameter's dtype, and does not warn."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False)

@@ -642,6 +642,9 @@ def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
         records = tensor.requires_grad and torch.is_grad_enabled()
         if slot is not None and tensor.requires_grad and gradients.in_custom_forward():
             _expect_any_gradient(tensor, slot)
+        if slot is not None and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # older DTensors fail in that mode
+                return method(tensor, **options)  # type: ignore[no-any-return]
         if (
             slot is None
             or type(watch_of(tensor)) is Own

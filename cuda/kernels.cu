@@ -575,11 +575,11 @@ template <class Param, class Grad, class Moment> struct dithering : arrays {
             float p = param.at[n] * f.decay - m * f.step_size / (sqrt(v) * f.root_scale + f.eps);
             new_param.at[n] = dither(Param{}, p, hash * noise::PARAM);
         }
+        put<Param>(params, i, new_param); // last, it would cost sm_100 two registers too many
         put<Moment>(means, i, new_mean);
         put<Moment>(squares, i, new_square);
         if (peaks)
             put<Moment>(peaks, i, new_peak);
-        put<Param>(params, i, new_param);
     }
 };
 

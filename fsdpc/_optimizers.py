@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,7 @@ def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def _units_holding(params: Iterable[torch.Tensor]) -> dict["Unit", None]:

@@ -81,18 +81,6 @@ bool fsdpc_adamw_advance(const fsdpc_adamw *settings, const fsdpc_adamw_run *run
 
 // ---- Noise
 
-static uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static float float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 // SplitMix64's output function.
 static uint64_t key_of(uint32_t parameter, float step) {
     uint64_t key = (uint64_t)parameter << 32 | bits_of(step);

@@ -3,8 +3,21 @@
 
 #include <math.h>
 #include <stddef.h>
+#include <string.h>
 
 #include "core/device.h"
+
+static inline uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
 
 // A copy between equal dtypes, whose count is in bytes.
 void fsdpc_reference_move(const fsdpc_copy *);

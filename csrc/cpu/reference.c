@@ -6,18 +6,6 @@
 
 #include "cpu/kernels.h"
 
-static uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static float float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 // bits / 2^shift, to nearest with ties to even.
 static uint32_t shift_and_round(uint32_t bits, int shift) {
     return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;

@@ -1,5 +1,7 @@
 """Ways of training that call a model, or parts of it, out of the usual order."""
 
+import warnings
+
 import pytest
 import torch
 from oracle import BF16, score
@@ -153,4 +155,6 @@ def test_a_unit_that_is_tied_to_its_parent_may_be_called_by_the_root_too(job):
 def test_a_compiled_forward_may_cast_its_own_unit(job):
     model = job.shard(Assembly(lambda m, x: m.float().body(x), body=Stack()), "")
     torch.compiler.reset()
+    # Dynamo says so of its own doing, where a graph breaks.
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
     job.train(torch.compile(model, backend="eager"))

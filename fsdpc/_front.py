@@ -74,8 +74,7 @@ class Front:
                 if (module := slot.module()) is not None:
                     module.__dict__.pop(slot.key, None)
                     module.__dict__.pop("__getstate__", None)
-            with _compat.quick_attributes():
-                written = shards.roster.come_back(self.leaves, shards.trainable)
+            written = shards.roster.come_back(self.leaves, shards.trainable)
         elif self.is_shown:
             written = shards.roster.come_back(self.leaves, shards.trainable)
             for tied, leaf in (

@@ -333,8 +333,7 @@ class Group:
             return None
         if not (core.gathered or core.gathering):
             self._prepare(_C.GATHER_FOR_BACKWARD)
-            with _compat.quick_attributes():
-                shards.roster.ready(self.leaves, shards.trainable)
+            shards.roster.ready(self.leaves, shards.trainable)
             self.reshard(until_backward=True)
         leaf = self.leaves[slot.index]
         if type(leaf) is not Leaf or not (leaf.requires_grad and self.has_leaves()):

@@ -97,7 +97,7 @@ static PyObject *read_each(const roster *self, PyObject *name) {
 
 // An inference tensor has no counter.
 static long long version_of(const roster *self, PyObject *tensor) {
-    PyObject *number = PyObject_GetAttr(tensor, from_torch(self, VERSION));
+    PyObject *number = PyObject_GenericGetAttr(tensor, from_torch(self, VERSION));
     long long version = number ? PyLong_AsLongLong(number) : 0;
     if (!succeeded(number))
         PyErr_Clear();
@@ -135,7 +135,7 @@ static PyObject *is_in_place(roster *self, PyObject *unused) {
 }
 
 static int is_trainable(PyObject *tensor) {
-    PyObject *flag = PyObject_GetAttr(tensor, names.requires_grad);
+    PyObject *flag = PyObject_GenericGetAttr(tensor, names.requires_grad);
     bool set = flag == Py_True;
     return succeeded(flag) ? set : -1;
 }
@@ -194,6 +194,7 @@ static PyObject *note_writes(roster *self, PyObject *leaves) {
     PyObject *quiet = are_lists(&leaves, 1, 1) ? begin_quiet(self) : NULL;
     PyObject *overtaken = Py_NewRef(Py_None);
     bool ok = quiet != NULL;
+    fsdpc_py_warm_all(self->shards);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
         PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
         versions *noted = &self->noted[i], now = {0, 0, noted->leaf};
@@ -249,7 +250,8 @@ static bool exchange(roster *self, PyObject *leaves, bool to_leaves) {
 }
 
 static PyObject *ready(roster *self, PyObject *const *args, Py_ssize_t count) {
-    bool ok = are_lists(args, count, 2);
+    PyObject *quiet = are_lists(args, count, 2) ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL;
     if (ok)
         fsdpc_py_warm_all(args[0]);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
@@ -258,7 +260,7 @@ static PyObject *ready(roster *self, PyObject *const *args, Py_ssize_t count) {
             self->noted[i].leaf = version_of(self, leaf);
         Py_XDECREF(leaf);
     }
-    return fsdpc_py_none_if(ok);
+    return fsdpc_py_none_if(end_quiet(quiet));
 }
 
 static PyObject *give_way(roster *self, PyObject *leaves) {
@@ -267,7 +269,8 @@ static PyObject *give_way(roster *self, PyObject *leaves) {
 
 static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *written = Py_NewRef(Py_None);
-    bool ok = are_lists(args, count, 2);
+    PyObject *quiet = are_lists(args, count, 2) ? begin_quiet(self) : NULL;
+    bool ok = quiet != NULL;
     if (ok)
         fsdpc_py_warm_all(args[0]);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
@@ -277,7 +280,7 @@ static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count
             ok = append_lazily(&written, leaf);
         Py_XDECREF(leaf);
     }
-    if (!ok || !exchange(self, args[0], false))
+    if (!end_quiet(quiet) || !exchange(self, args[0], false))
         Py_CLEAR(written);
     return written;
 }

@@ -45,7 +45,17 @@ def step_adam_locally(is_ours: Callable[[Tensor], bool]) -> None:
         else:
             original(*args, **options)
 
-    vars(module)["adam"] = adam
+    list_tensors = module.Adam._init_group
+
+    @functools.wraps(list_tensors)
+    def init_group(optimizer: Any, group: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """It reads several attributes of each shard, and no watch needs to see that."""
+        if torch.compiler.is_compiling() or set(map(type, group["params"])) != {DTensor}:
+            return list_tensors(optimizer, group, *args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return list_tensors(optimizer, group, *args, **kwargs)
+
+    vars(module)["adam"], module.Adam._init_group = adam, init_group
 
 
 def _locals(columns: tuple[list[Any], ...]) -> list[list[Tensor]] | None:

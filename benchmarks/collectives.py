@@ -16,13 +16,13 @@ import torch.distributed as dist
 from benchmarks.sizes import LARGEST, size_label, sizes
 from fsdpc import _C
 from fsdpc._check.timing import Operation, median_seconds
+from fsdpc._comm.comm import Comm, comm_of
 from fsdpc._compat import groups
-from fsdpc._ranks import Ranks, ranks_of
 from fsdpc._table import table
 
 
-def engine(ranks: Ranks, whole: torch.Tensor, shard: torch.Tensor) -> tuple[Operation, Operation]:
-    unit = _C.Unit(ranks.core, "the benchmark", None, None)
+def engine(ranks: Comm, whole: torch.Tensor, shard: torch.Tensor) -> tuple[Operation, Operation]:
+    unit = _C.Bucket(ranks.core, "the benchmark", None, None)
     nbytes, _ = unit.plan((("weight", tuple(whole.shape), 0, "float32", None, True),))
     unit.set_divisor(ranks.world)
     unit.adopt((shard,))
@@ -35,7 +35,7 @@ def engine(ranks: Ranks, whole: torch.Tensor, shard: torch.Tensor) -> tuple[Oper
     return lambda: unit.gather(_C.GATHER_FOR_FORWARD, gathered), reduce
 
 
-def operations(transports: dict[str, Ranks], nbytes: int) -> dict[str, Operation]:
+def operations(transports: dict[str, Comm], nbytes: int) -> dict[str, Operation]:
     shard = torch.ones(nbytes // 4 // dist.get_world_size())
     whole = shard.repeat(dist.get_world_size())
     gathered, reduced = whole.clone(), shard.clone()
@@ -57,7 +57,7 @@ def serve(rank: int, world: int, store: str, largest: int) -> None:
     transports = {}
     for name in ("shm", "c10d"):
         os.environ["FSDPC_TRANSPORT"] = name
-        transports[name] = ranks_of(dist.new_group(), torch.device("cpu"))
+        transports[name] = comm_of(dist.new_group(), torch.device("cpu"))
         transports[name].connect()
     rows = [["Size", *operations(transports, 4 * world)]]
     for nbytes in sizes(largest):

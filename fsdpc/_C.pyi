@@ -1,6 +1,6 @@
 """The engine. Dtypes go by name; tensors come by DLPack or as NumPy arrays, and go as capsules.
 
-csrc/core/unit.h says what each method of Unit means.
+csrc/core/bucket.h says what each method of Bucket means.
 """
 
 from collections.abc import Callable
@@ -144,7 +144,7 @@ class Device:
         """Each tensor's sum of squares, or None on a device that the host would wait for."""
 
 @final
-class Group:
+class Comm:
     def __new__(
         cls,
         device: Device,
@@ -153,7 +153,7 @@ class Group:
         exchange: Callable[[int, bytes, bool], bytes],
         timeout: Callable[[], float],
         /,
-    ) -> Group:
+    ) -> Comm:
         """`exchange(lane, mine, wait)` all-gathers bytes; without `wait` its result is unused."""
     @property
     def transport(self) -> str | None: ...
@@ -199,16 +199,16 @@ class Roster:
         cls, shards: tuple[_Tensor, ...], places: tuple[_Place, ...], torch: tuple[Any, ...], /
     ) -> Roster: ...
     def is_in_place(self) -> bool: ...
-    def is_as_planned(self, core: Unit, /) -> bool:
+    def is_as_planned(self, core: Bucket, /) -> bool:
         """Whether the shards train as it has planned and, unless transient, lie in its buffer."""
     def note_writes(self, leaves: list[Any], /) -> list[Any] | None:
         """None unless a shard was written since the last call; then the leaves of those whose own
         version counters show it, as those of their local tensors do not."""
     def noted(self, index: int, /) -> tuple[int, int]:
         """The versions of a shard and of its local tensor, at that call."""
-    def outdate(self, core: Unit, /) -> None:
+    def outdate(self, core: Bucket, /) -> None:
         """Make it gather again, for whoever wants its copy."""
-    def drop_unsynced(self, core: Unit, index: int, /) -> None: ...
+    def drop_unsynced(self, core: Bucket, index: int, /) -> None: ...
     def ready(self, leaves: list[Any], trainable: list[bool], /) -> None:
         """Set their requires_grad, and note their versions."""
     def give_way(self, leaves: list[Any], /) -> None:
@@ -234,7 +234,7 @@ class Order:
     def end_pass(self) -> None: ...
 
 @final
-class Unit:
+class Bucket:
     reshard_after_forward: int
     reshard_after_backward: bool
     sync: bool
@@ -244,14 +244,14 @@ class Unit:
     transient: bool
     def __new__(
         cls,
-        group: Group,
+        group: Comm,
         name: str,
         param_dtype: str | None,
         reduce_dtype: str | None,
-        replicas: Group | None = None,
-        neighbours: Group | None = None,
+        replicas: Comm | None = None,
+        neighbours: Comm | None = None,
         /,
-    ) -> Unit: ...
+    ) -> Bucket: ...
     @property
     def gathered(self) -> bool: ...
     @property

@@ -36,13 +36,13 @@ if _typing.TYPE_CHECKING:
     from fsdpc._clip import clip_grad_norm_
     from fsdpc._compat.dtensors import DataParallelMeshDims
     from fsdpc._compat.fsdp2 import GradientReductionHandle
+    from fsdpc._gathered import gathered
     from fsdpc._module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
     from fsdpc._patch import patch_torch
     from fsdpc._policy import MixedPrecisionPolicy
     from fsdpc._report import report
     from fsdpc._shard import fully_shard
     from fsdpc._summary import summary
-    from fsdpc._whole import gathered
 else:
     # These load at first use, so that fsdpc.flat works without torch.
     _HOMES = {
@@ -56,7 +56,7 @@ else:
         "fsdpc._report": ["report"],
         "fsdpc._shard": ["fully_shard"],
         "fsdpc._summary": ["summary"],
-        "fsdpc._whole": ["gathered"],
+        "fsdpc._gathered": ["gathered"],
     }
 
     def __getattr__(name: str) -> object:

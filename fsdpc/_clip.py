@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from fsdpc import _compat
-from fsdpc._across import combined
+from fsdpc._comm.across import combined
 from fsdpc._compat import devices, dtensors, optimizers
-from fsdpc._optimizers import settle_gradients, shards_behind
-from fsdpc._tensors import PLAIN, are_plain, by_kind
+from fsdpc._compat.tensors import PLAIN, are_plain, by_kind
+from fsdpc._units.optimizer_hooks import settle_gradients, shards_behind
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ def _probe_shm() -> str:
             barrier.wait()
             return both
 
-        _C.Group(_C.Device(None), rank, (0, 1), exchange, lambda: _PROBE_SECONDS).meet_nearby()
+        _C.Comm(_C.Device(None), rank, (0, 1), exchange, lambda: _PROBE_SECONDS).meet_nearby()
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(meet, range(2)))

@@ -15,12 +15,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule as _TorchModule
 
 from fsdpc import _compat
-from fsdpc._collectives import InputFunction, ResultHook
+from fsdpc._comm.custom import InputFunction, ResultHook
 from fsdpc._compat import devices, fsdp2
-from fsdpc._copying import copy_module
-from fsdpc._slots import grad_dtypes_kept
-from fsdpc._tree import unit_of, units_in
-from fsdpc._unit import Unit
+from fsdpc._params.slots import grad_dtypes_kept
+from fsdpc._units.copying import copy_module
+from fsdpc._units.tree import unit_of, units_in
+from fsdpc._units.unit import Unit
 from fsdpc.experimental import reduce_scatter_input_fn_with_native_copy
 
 
@@ -359,8 +359,8 @@ class FSDPModule(_TorchModule):
         if comm is not None and not callable(comm):
             raise TypeError(f"a custom all_reduce must be callable or None, unlike {comm!r}")
         _check_one_mesh(unit, "set_custom_all_reduce")
-        groups = [group for group in unit.groups if group.shards.params]
-        if any(group.data.replica_group is None for group in groups):
+        buckets = [bucket for bucket in unit.buckets if bucket.shards.params]
+        if any(bucket.data.replica_group is None for bucket in buckets):
             raise ValueError(
                 f"set_custom_all_reduce requires a replication mesh, which {unit.name} lacks"
             )
@@ -432,7 +432,7 @@ class FSDPModule(_TorchModule):
     # ---- nn.Module's methods that must see the shards
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        fronts = [group.front for unit in _units(self, recurse=True) for group in unit.groups]
+        fronts = [bucket.front for unit in _units(self, recurse=True) for bucket in unit.buckets]
         with contextlib.ExitStack() as stack:
             for front in fronts:
                 if front.is_shown or front.is_open:
@@ -451,8 +451,8 @@ class FSDPModule(_TorchModule):
         unit.model.free_spares()
         with grad_dtypes_kept(cast(nn.Module, self)):
             result = convert(*args, **kwargs)
-        for group in unit.groups:
-            group.refresh()
+        for bucket in unit.buckets:
+            bucket.refresh()
         return result
 
     def _get_fsdp_state(self) -> Any:
@@ -466,13 +466,13 @@ class FSDPModule(_TorchModule):
 
 
 def _check_one_mesh(unit: Unit, setter: str) -> None:
-    found = {(g.data.shard_group, g.data.replica_group) for g in unit.groups if g.shards.params}
+    found = {(g.data.shard_group, g.data.replica_group) for g in unit.buckets if g.shards.params}
     if len(found) > 1:
         raise ValueError(f"{setter} cannot serve {unit.name}, whose parameters have several meshes")
 
 
 def _check_between_steps(unit: Unit, setter: str) -> None:
-    if any(group.reducer.unsynced or group.reducer.reducing for group in unit.groups):
+    if any(bucket.reducer.unsynced or bucket.reducer.reducing for bucket in unit.buckets):
         raise RuntimeError(f"{unit.name} has gradients on their way; call {setter} between steps")
 
 
@@ -496,7 +496,7 @@ def _set_pairs(
     if chosen.source not in (None, setter):
         raise ValueError(f"{setter} cannot follow {chosen.source} on {unit.name}")
     pairs = {}
-    for peers in (group.ranks.peers for group in unit.groups):
+    for peers in (bucket.comm.peers for bucket in unit.buckets):
         if make is not None and peers.world > 1 and peers.names not in pairs:
             pairs[peers.names] = make(peers.group)
     _change_collectives(unit, pairs=pairs, source=None if make is None else setter)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fsdpc import _C, _table
-from fsdpc._tree import sharded_units
-from fsdpc._unit import Unit
+from fsdpc._units.tree import sharded_units
+from fsdpc._units.unit import Unit
 
 
 @dataclass(frozen=True)
@@ -93,19 +93,21 @@ def report(model: nn.Module, *, reset: bool = False) -> Report:
             waits[rank] += max(seconds - waited.get(rank, 0), 0)
         if reset:
             _at_reset[unit] = totals
-            for group in unit.groups:
-                group.reducer.forget_arrivals()
+            for bucket in unit.buckets:
+                bucket.reducer.forget_arrivals()
     slowest = min(waits, key=waits.__getitem__) if len(waits) > 1 else None
     return Report(tuple(rows), dict(waits), slowest)
 
 
 def _totals(unit: Unit) -> _Totals:
-    cores: set[_C.Unit] = {core for group in unit.groups for core in (group.core, group.reducer)}
+    cores: set[_C.Bucket] = {
+        core for bucket in unit.buckets for core in (bucket.core, bucket.reducer)
+    }
     counts = [sum(c) for c in zip(*(stage for c in cores for stage in c.counters), strict=True)]
     waits: dict[int, float] = collections.defaultdict(float)
-    for group in unit.groups:
-        if group.data.shard_group is unit.data.shard_group:
-            for rank, seconds in zip(group.ranks.peers.names, group.reducer.waits, strict=False):
+    for bucket in unit.buckets:
+        if bucket.data.shard_group is unit.data.shard_group:
+            for rank, seconds in zip(bucket.comm.peers.names, bucket.reducer.waits, strict=False):
                 waits[rank] += seconds
     return counts, waits
 
@@ -113,9 +115,9 @@ def _totals(unit: Unit) -> _Totals:
 def _arrivals(unit: Unit) -> dict[str, tuple[torch.dtype, ...]]:
     return {
         name: tuple(getattr(torch, dtype) for dtype in arrived)
-        for group in unit.groups
+        for bucket in unit.buckets
         for name, trainable, (_, _, arrived) in zip(
-            group.shards.names, group.shards.trainable, group.reducer.params, strict=True
+            bucket.shards.names, bucket.shards.trainable, bucket.reducer.params, strict=True
         )
         if trainable or arrived
     }

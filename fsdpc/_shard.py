@@ -11,17 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from fsdpc import _compat, _state_dict
+from fsdpc._comm.mesh import DataMesh, data_mesh, default_mesh
 from fsdpc._compat import clipping, fsdp2
-from fsdpc._group import Options
-from fsdpc._leaves import slot_of_leaf
-from fsdpc._mesh import DataMesh, data_mesh, default_mesh
 from fsdpc._module import FSDPModule, add_methods
+from fsdpc._params.bucket import Options
+from fsdpc._params.leaves import slot_of_leaf
+from fsdpc._params.sharding import sharding_of
+from fsdpc._params.slots import UNIT, Slot, owner_of, successor_of
 from fsdpc._policy import MixedPrecisionPolicy, check_policy, override_of
-from fsdpc._sharding import sharding_of
-from fsdpc._slots import UNIT, Slot, owner_of, successor_of
-from fsdpc._strays import IGNORED
-from fsdpc._tree import link
-from fsdpc._unit import Unit
+from fsdpc._units.strays import IGNORED
+from fsdpc._units.tree import link
+from fsdpc._units.unit import Unit
 
 
 @overload
@@ -230,8 +230,8 @@ def _owner(
 ) -> Slot | None:
     """The slot of an earlier unit to which this parameter is tied."""
     owner = owner_of(param) or successor_of(param) or slot_of_leaf(param)
-    group = None if owner is None else owner.group()
-    unit = None if group is None else group.unit()
+    bucket = None if owner is None else owner.bucket()
+    unit = None if bucket is None else bucket.unit()
     if owner is None or unit is None:
         return None
     if encloses(unit):

@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fsdpc import _compat
 from fsdpc._compat import checkpoints, overrides
-from fsdpc._group import Group
-from fsdpc._leaves import slot_of_leaf
-from fsdpc._sharding import check_own_part
-from fsdpc._slots import owner_of, slots_of
+from fsdpc._params.bucket import Bucket
+from fsdpc._params.leaves import slot_of_leaf
+from fsdpc._params.sharding import check_own_part
+from fsdpc._params.slots import owner_of, slots_of
 
 _HOOKED = "_fsdpc_has_state_dict_hooks"
 
@@ -28,23 +28,23 @@ def register_hooks(module: nn.Module) -> None:
         module.register_load_state_dict_post_hook(_after_load)
 
 
-def _is_at_work(group: Group) -> bool:
+def _is_at_work(bucket: Bucket) -> bool:
     """As when a forward, a hook or a signal's handler asks for the state."""
-    if _compat.in_backward() or group.core.busy:
+    if _compat.in_backward() or bucket.core.busy:
         return True
-    lead = None if (unit := group.unit()) is None else unit.model.lead
+    lead = None if (unit := bucket.unit()) is None else unit.model.lead
     return lead is not None and lead.in_forward
 
 
-def _drop_copies(module: nn.Module) -> list[Group]:
-    """A load must leave no stale copy. Returns the module's groups that are not at work."""
-    groups = dict.fromkeys(slot.group() for slot in slots_of(module))
-    idle = [group for group in groups if group is not None and not _is_at_work(group)]
-    for group in idle:
-        if (unit := group.unit()) is not None:
+def _drop_copies(module: nn.Module) -> list[Bucket]:
+    """A load must leave no stale copy. Returns the module's buckets that are not at work."""
+    buckets = dict.fromkeys(slot.bucket() for slot in slots_of(module))
+    idle = [bucket for bucket in buckets if bucket is not None and not _is_at_work(bucket)]
+    for bucket in idle:
+        if (unit := bucket.unit()) is not None:
             unit.model.discard_failed_backward()
-        if group.core.gathered or group.core.gathering:
-            group.reshard()
+        if bucket.core.gathered or bucket.core.gathering:
+            bucket.reshard()
     return idle
 
 
@@ -53,8 +53,12 @@ def _reshard(module: nn.Module, *_: Any) -> None:
     checkpoints.save_one_ranks_buffers()
     idle = _drop_copies(module)
     for slot in slots_of(module):
-        if (group := slot.group()) in idle and group is not None and group.shards.has_moved(slot):
-            group.refresh()
+        if (
+            (bucket := slot.bucket()) in idle
+            and bucket is not None
+            and bucket.shards.has_moved(slot)
+        ):
+            bucket.refresh()
 
 
 def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -73,9 +77,9 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
             continue
         check_own_part(value, held, prefix + slot.key)
         slot.keep_grad_dtype(held)
-        if (group := slot.group()) is not None and value is not None:
-            group.doubt()
-        tied = group.shards.ties.get(slot, ()) if group is not None else ()
+        if (bucket := slot.bucket()) is not None and value is not None:
+            bucket.doubt()
+        tied = bucket.shards.ties.get(slot, ()) if bucket is not None else ()
         slot.tied_at_load = [other for other in tied if other.table.get(other.key) is held]
         if type(value) in (torch.Tensor, nn.Parameter) and value.shape == held.shape:  # type: ignore[union-attr]
             state[prefix + slot.key] = distribute_tensor(

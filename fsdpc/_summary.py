@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from fsdpc import _table
 from fsdpc._compat import dtensors
-from fsdpc._group import Group
-from fsdpc._tree import sharded_units
-from fsdpc._unit import Unit
+from fsdpc._params.bucket import Bucket
+from fsdpc._units.tree import sharded_units
+from fsdpc._units.unit import Unit
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,12 @@ def summary(model: nn.Module) -> Summary:
     """
     units = sharded_units(model, "summary")
     for unit in units:
-        for group in unit.groups:
-            if not (group.front.is_shown or group.front.is_lent):
-                group.refresh()
+        for bucket in unit.buckets:
+            if not (bucket.front.is_shown or bucket.front.is_lent):
+                bucket.refresh()
     rows = tuple(map(_describe, units))
     shards, gradients = sum(r.shard_bytes for r in rows), sum(r.gradient_bytes for r in rows)
-    moments = 2 * sum(map(_trainable_bytes, (group for unit in units for group in unit.groups)))
+    moments = 2 * sum(map(_trainable_bytes, (bucket for unit in units for bucket in unit.buckets)))
     parts = shards, gradients, moments, _unsharded_bytes(model, units), _working_bytes(units)
     return Summary(rows, *parts, sum(parts))
 
@@ -93,12 +93,12 @@ def summary(model: nn.Module) -> Summary:
 def _describe(unit: Unit) -> UnitSummary:
     parameters = trainable = padding = shard_bytes = gradient_bytes = 0
     master, compute, reduce, grad = [], [], [], []
-    for group in unit.groups:
-        shards = group.shards
-        for i, (reduce_dtype, largest, _) in enumerate(group.reducer.params):
+    for bucket in unit.buckets:
+        shards = bucket.shards
+        for i, (reduce_dtype, largest, _) in enumerate(bucket.reducer.params):
             param, count = shards.params[i], shards.layout.shapes[i].numel()
             parameters += count
-            padding += largest * group.data.world - count
+            padding += largest * bucket.data.world - count
             shard_bytes += largest * param.itemsize
             master.append(param.dtype)
             compute.append(getattr(torch, shards.layout.places[i][1]))
@@ -115,16 +115,16 @@ def _describe(unit: Unit) -> UnitSummary:
         _distinct(master),
         _distinct(compute),
         _distinct(reduce),
-        "+".join(dict.fromkeys(name for group in unit.groups for name in group.transports())),
+        "+".join(dict.fromkeys(name for bucket in unit.buckets for name in bucket.transports())),
         shard_bytes,
         gradient_bytes,
-        sum(group.shards.layout.nbytes for group in unit.groups),
+        sum(bucket.shards.layout.nbytes for bucket in unit.buckets),
         _distinct(grad),
     )
 
 
-def _trainable_bytes(group: Group) -> int:
-    rows = zip(group.shards.params, group.shards.trainable, group.reducer.params, strict=True)
+def _trainable_bytes(bucket: Bucket) -> int:
+    rows = zip(bucket.shards.params, bucket.shards.trainable, bucket.reducer.params, strict=True)
     return sum(largest * param.itemsize for param, trainable, (_, largest, _) in rows if trainable)
 
 
@@ -133,8 +133,8 @@ def _distinct(dtypes: Iterable[torch.dtype]) -> tuple[torch.dtype, ...]:
 
 
 def _unsharded_bytes(model: nn.Module, units: list[Unit]) -> int:
-    ours = {id(p) for u in units for g in u.groups for p in (*g.shards.params, *g.leaves)}
-    ours |= {id(p) for u in units for g in u.groups for p in g.shards.stand_ins or ()}
+    ours = {id(p) for u in units for g in u.buckets for p in (*g.shards.params, *g.leaves)}
+    ours |= {id(p) for u in units for g in u.buckets for p in g.shards.stand_ins or ()}
     return sum(
         _bytes_of(t) * (1 + 3 * t.requires_grad)
         for t in itertools.chain(model.parameters(), model.buffers())
@@ -157,8 +157,8 @@ def _working_bytes(units: list[Unit]) -> int:
     """The root is in backward throughout, and of the others one at a time."""
     lasting = passing = 0
     for unit in units:
-        gathered = sum(group.shards.layout.nbytes for group in unit.groups)
-        gradients, staging = map(sum, zip(*map(_backward_bytes, unit.groups), strict=True))
+        gathered = sum(bucket.shards.layout.nbytes for bucket in unit.buckets)
+        gradients, staging = map(sum, zip(*map(_backward_bytes, unit.buckets), strict=True))
         stays = unit.options.root or unit.stays_gathered() or unit.options.keep_storage
         lasting += stays * gathered + unit.options.root * gradients
         in_use = (not stays) * gathered + (not unit.options.root) * gradients
@@ -166,13 +166,13 @@ def _working_bytes(units: list[Unit]) -> int:
     return lasting + passing
 
 
-def _backward_bytes(group: Group) -> tuple[int, int]:
-    """A group's whole gradients, and the buffers of a prefetched gather and an open reduction."""
-    layout = group.shards.layout
+def _backward_bytes(bucket: Bucket) -> tuple[int, int]:
+    """A bucket's whole gradients, and the buffers of a prefetched gather and an open reduction."""
+    layout = bucket.shards.layout
     gradients, staging = 0, layout.nbytes
-    for i, (reduce_dtype, _, _) in enumerate(group.reducer.params):
-        count = layout.shapes[i].numel() * group.shards.trainable[i]
-        arriving = group.shards.dtypes[i].gathered or getattr(torch, layout.places[i][1])
+    for i, (reduce_dtype, _, _) in enumerate(bucket.reducer.params):
+        count = layout.shapes[i].numel() * bucket.shards.trainable[i]
+        arriving = bucket.shards.dtypes[i].gathered or getattr(torch, layout.places[i][1])
         gradients += count * arriving.itemsize
         staging += count * getattr(torch, reduce_dtype).itemsize
-    return gradients, 0 if group.transports()[0] in ("shm", "none") else staging
+    return gradients, 0 if bucket.transports()[0] in ("shm", "none") else staging

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from fsdpc._compat.fsdp2 import AllGatherInput
-from fsdpc._tensors import padded_chunk_shape
+from fsdpc._compat.tensors import padded_chunk_shape
 
 __all__ = [
     "AllGatherInput",

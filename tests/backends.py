@@ -83,14 +83,14 @@ class Backend:
 
 def place_on_hosts(ranks_per_host):
     """On every rank, before the first forward: let only ranks of one "host" share memory."""
-    from fsdpc._ranks import Ranks
+    from fsdpc._comm.comm import Comm
 
-    def meet_nearby(ranks, meet=Ranks._meet_nearby):
+    def meet_nearby(ranks, meet=Comm._meet_nearby):
         if len({rank // ranks_per_host for rank in ranks.peers.names}) > 1:
             raise OSError("the test has placed the ranks on several hosts")
         meet(ranks)
 
-    Ranks._meet_nearby = meet_nearby
+    Comm._meet_nearby = meet_nearby
 
 
 BACKENDS = {

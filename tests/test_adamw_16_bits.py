@@ -18,8 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fsdpc
-from fsdpc import _adamw
-from fsdpc.optim import AdamW
+from fsdpc.optim import AdamW, adamw
 
 on_devices = pytest.mark.backends("shm", "double-nccl", "cuda")
 in_both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
@@ -231,7 +230,7 @@ def test_a_device_without_kernels_gets_the_same_bits(rank, world):
     usual, other = (AdamW([nn.Parameter(values.clone())]) for _ in range(2))
     take_steps(usual, range(3), size=1e-4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_adamw, "has_kernels", lambda device: False)
+        patch.setattr(adamw, "has_kernels", lambda device: False)
         take_steps(other, range(3), size=1e-4)
     assert torch.equal(usual.param_groups[0]["params"][0], other.param_groups[0]["params"][0])
 

@@ -128,10 +128,10 @@ LEAVING = """
 import atexit, sys
 import backends, torch, torch.distributed as dist
 import fsdpc
-from fsdpc import _nccl
+from fsdpc._comm import nccl
 
 rank, folder, hung = int(sys.argv[1]), sys.argv[2], sys.argv[3]
-_nccl.EXIT_SECONDS = 1 if hung else 60
+nccl.EXIT_SECONDS = 1 if hung else 60
 with backends.BACKENDS["double-nccl"].rank(rank, 2, folder) as name:
     atexit.register(lambda: print("queued", backends.gpu.library.double_count_queued()))
     dist.init_process_group(name, f"file://{folder}/store", rank=rank, world_size=2)

@@ -16,9 +16,9 @@ from oracle import BF16, FP16, FP32, FP64, added, reduced, reduced_range, rounde
 from ranks import run_ranks
 
 from fsdpc import _C
+from fsdpc._comm.comm import Comm
 from fsdpc._compat import devices
-from fsdpc._ranks import Ranks
-from fsdpc._tensors import dtype_name as name
+from fsdpc._compat.tensors import dtype_name as name
 
 REALS = [FP64, FP32, BF16, FP16]
 COMPLEX = [torch.complex128, torch.complex64]
@@ -255,7 +255,7 @@ POLICIES = [(None, None), (BF16, FP32), (FP16, None), (FP32, BF16), (FP64, FP64)
 def connect(rank, world):
     variants = _C.cpu_variants()  # the ranks of a job may have different processors
     os.environ["FSDPC_CPU_KERNELS"] = variants[rank % len(variants)]
-    ranks = Ranks(dist.group.WORLD, device_under_test())
+    ranks = Comm(dist.group.WORLD, device_under_test())
     ranks.connect()
     assert ranks.core.transport == (backends.current.transport if world > 1 else "none")
     assert ranks.core.gathers_in_place == (backends.current.gather == "direct" and world > 1)
@@ -274,7 +274,7 @@ class Unit:
         self.ranks, self.wholes = ranks, wholes
         self.reduce = reduce
         policy = [dtype and name(dtype) for dtype in (param, reduce)]
-        self.core = _C.Unit(ranks.core, "unit", *policy)
+        self.core = _C.Bucket(ranks.core, "unit", *policy)
         specs = [
             (
                 f"p{i}",

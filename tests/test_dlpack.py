@@ -59,10 +59,10 @@ def test_the_extension_does_not_link_torch():
 
 def lone_unit(*tensors, trainable=False):
     """A unit on one rank, planned for `tensors`."""
-    group = _C.Group(_C.Device(None), 0, (0,), bytes, float)
+    group = _C.Comm(_C.Device(None), 0, (0,), bytes, float)
     group.meet_nearby()
     group.connect_nearby()
-    unit = _C.Unit(group, "unit", None, None)
+    unit = _C.Bucket(group, "unit", None, None)
     dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors]
     specs = [
         (f"p{i}", tuple(t.shape), 0, dtypes[i], None, trainable) for i, t in enumerate(tensors)

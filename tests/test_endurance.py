@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fsdpc import MixedPrecisionPolicy, fully_shard
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.comm import comm_of
 
 MIXED = MixedPrecisionPolicy(BF16, FP32)
 MB = 1 << 20
@@ -209,7 +209,7 @@ def test_many_ranks_make_progress_on_one_core(world):
 
 def transport_of(model):
     mesh = next(model.parameters()).device_mesh
-    return ranks_of(mesh.get_group(), torch.device("cpu")).core.transport
+    return comm_of(mesh.get_group(), torch.device("cpu")).core.transport
 
 
 @on_ranks(2)

@@ -14,7 +14,7 @@ from ranks import on_ranks
 from toys import Stack
 
 from fsdpc import _compat
-from fsdpc._unit import Unit
+from fsdpc._units.unit import Unit
 
 USES = {
     "forward": lambda twins: batch_loss(twins.model, twins.rank, 0),

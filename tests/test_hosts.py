@@ -18,8 +18,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fsdpc import _C, MixedPrecisionPolicy
-from fsdpc._c10d import Fabric, Peers
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.c10d import Fabric, Peers
+from fsdpc._comm.comm import comm_of
 
 pytestmark = pytest.mark.backends("hosts", "double-hosts")
 on_the_cpu = pytest.mark.backends("hosts")
@@ -193,7 +193,7 @@ def test_shards_within_a_host_and_replicas_across_hosts(rank, world):
             got = twins.shards[name].grad
             # The sum over the hosts comes second, so its order is not the oracle's.
             assert_same(None if got is None else got.full_tensor(), p.grad, name, tolerance=2e-6)
-    shards, replicas = (ranks_of(mesh.get_group(name), CPU).core for name in ("shards", "replicas"))
+    shards, replicas = (comm_of(mesh.get_group(name), CPU).core for name in ("shards", "replicas"))
     assert (shards.transport, replicas.transport, replicas.is_nearby) == ("shm", "c10d", False)
 
 

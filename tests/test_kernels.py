@@ -10,14 +10,14 @@ from ranks import on_ranks, run_ranks
 
 import fsdpc
 from fsdpc import _C
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.comm import comm_of
 
 
 @pytest.mark.parametrize("variant", _C.cpu_variants())
 def test_the_environment_forces_a_variant(variant, monkeypatch):
     def body(rank, world):
         model = fsdpc.fully_shard(torch.nn.Linear(2, 2))
-        return ranks_of(model.weight.device_mesh.get_group(), model.weight.device).kernels.name
+        return comm_of(model.weight.device_mesh.get_group(), model.weight.device).kernels.name
 
     monkeypatch.setenv("FSDPC_CPU_KERNELS", variant)
     assert run_ranks(body, 1) == [variant]

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdpc import fully_shard
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.comm import comm_of
 
 
 def step(model):
@@ -70,7 +70,7 @@ def test_sharding_does_not_communicate(rank, world):
 
 @on_ranks(1, 3)
 def test_all_reduce_sums_in_rank_order(rank, world):
-    ranks = ranks_of(trained().weight.device_mesh.get_group(), torch.device("cpu"))
+    ranks = comm_of(trained().weight.device_mesh.get_group(), torch.device("cpu"))
     terms = torch.randn(world, 300_000, generator=torch.Generator().manual_seed(0))
     mine = terms[rank].clone()
     ranks.core.all_reduce(mine)
@@ -160,7 +160,7 @@ def test_gathers_overlap_if_every_rank_has_a_core_to_spare(rank, world, cores, t
     os.sched_getaffinity = lambda _: range(cores[rank])
     torch.set_num_threads(threads)
     model = trained()
-    assert ranks_of(dist.group.WORLD, model.weight.device).core.overlaps == overlaps
+    assert comm_of(dist.group.WORLD, model.weight.device).core.overlaps == overlaps
 
     class Clamping(nn.Sequential):
         def forward(self, x):

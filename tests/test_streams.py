@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 from fsdpc import MixedPrecisionPolicy, fully_shard
-from fsdpc._c10d import Fabric
+from fsdpc._comm.c10d import Fabric
 
 both_gathers = pytest.mark.backends("double-nccl", "double-packed")
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from fsdpc import MixedPrecisionPolicy
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.comm import comm_of
 
 TESTS = Path(__file__).parent
 DEMO = TESTS.parent / "examples" / "train_gpt.py"
@@ -135,7 +135,7 @@ def layers():
 
 
 def report(mesh):
-    transports = [ranks_of(g, torch.device("cpu")).core.transport for g in mesh.get_all_groups()]
+    transports = [comm_of(g, torch.device("cpu")).core.transport for g in mesh.get_all_groups()]
     if dist.get_rank() == 0:
         print("transports:", *transports, flush=True)
 

@@ -1,4 +1,4 @@
-// What a unit's collectives have cost this rank so far. Times are the host's.
+// What a bucket's collectives have cost this rank so far. Times are the host's.
 #pragma once
 
 #include <stdint.h>

@@ -1,5 +1,5 @@
-// What ranks must agree on about a unit, as text. Its hash travels in every header; the text itself
-// travels only after a mismatch, to say what differs.
+// What ranks must agree on about a bucket, as text. Its hash travels in every header; the text
+// itself travels only after a mismatch, to say what differs.
 #pragma once
 
 #include "core/plan.h"

@@ -111,8 +111,8 @@ typedef struct fsdpc_adamw_run {
 // their all-reduce, which usually crosses hosts, does not hold up the next gather.
 typedef enum fsdpc_side { FSDPC_SHARDS_SIDE, FSDPC_REPLICAS_SIDE, FSDPC_SIDES } fsdpc_side;
 
-// Kernels take a table of runs, so that one launch can serve a unit. Within a run, `to` overlaps no
-// input. Every NaN that a kernel computes is the positive quiet one, so results compare bitwise.
+// Kernels take a table of runs, so that one launch can serve a bucket. Within a run, `to` overlaps
+// no input. Every NaN that a kernel computes is the positive quiet one, so results compare bitwise.
 // A device with streams queues its work on the calling thread's current one, and does not wait. On
 // such a device a sum may be in place: its term is then `to` itself, with the same dtype.
 typedef struct fsdpc_device fsdpc_device;

@@ -134,9 +134,8 @@ void fsdpc_gradients_drop_one(fsdpc_gradients *self, int index) {
         self->unsynced = self->tallies[(index + i) % self->count].owed;
 }
 
-fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan,
-                                   fsdpc_group *group, bool with_dtypes, double waited,
-                                   fsdpc_error *error) {
+fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan, fsdpc_comm *comm,
+                                   bool with_dtypes, double waited, fsdpc_error *error) {
     int64_t bytes = plan->count + (int64_t)sizeof waited;
     uint8_t *mine = self->dtypes + plan->world * bytes;
     memcpy(mine + plan->count, &waited, sizeof waited);
@@ -145,8 +144,8 @@ fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan
         mine[i] = (uint8_t)self->entries[i].dtype;
         needed |= self->entries[i].expected && !mine[i];
     }
-    FSDPC_TRY(fsdpc_group_share_dtypes(group, mine, self->dtypes, (int)bytes, needed, error));
-    self->knows_waits = needed || group->nearby;
+    FSDPC_TRY(fsdpc_comm_share_dtypes(comm, mine, self->dtypes, (int)bytes, needed, error));
+    self->knows_waits = needed || comm->nearby;
     for (int r = 0; r < plan->world; r++) {
         const uint8_t *message = self->dtypes + r * bytes;
         memcpy(&self->waits[r], message + plan->count, sizeof waited);
@@ -158,7 +157,7 @@ fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan
             if (dtype && (dtype >= FSDPC_DTYPE_COUNT || !self->entries[i].expected ||
                           !fsdpc_dtype_casts(dtype, plan->params[i].reduce)))
                 return fsdpc_fail(error, FSDPC_PEER, "rank %d has an impossible gradient for %s",
-                                  group->host.job_ranks[r], plan->params[i].spec.name);
+                                  comm->host.job_ranks[r], plan->params[i].spec.name);
             self->entries[i].reduced |= dtype != FSDPC_NO_DTYPE;
         }
     return FSDPC_OK;

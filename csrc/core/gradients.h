@@ -1,9 +1,9 @@
-// A unit's gradients on their way to a reduction: their dtypes, their sums over microbatches
+// A bucket's gradients on their way to a reduction: their dtypes, their sums over microbatches
 // without sync, and the places for their results.
 #pragma once
 
 #include "core/buffer.h"
-#include "core/group.h"
+#include "core/comm.h"
 
 // What is kept for each parameter from one backward to the next.
 typedef struct fsdpc_tally {
@@ -45,7 +45,7 @@ void fsdpc_gradients_drop_one(fsdpc_gradients *, int index);
 
 // Collective. Learns which parameters have a gradient on some rank and, if asked, in which dtypes.
 // The ranks also tell each other how long they have `waited`, which shows the slowest.
-fsdpc_status fsdpc_gradients_share(fsdpc_gradients *, const fsdpc_plan *, fsdpc_group *,
+fsdpc_status fsdpc_gradients_share(fsdpc_gradients *, const fsdpc_plan *, fsdpc_comm *,
                                    bool with_dtypes, double waited, fsdpc_error *);
 
 // Gives each of those a place for its result: `earlier[i]` if that has a dtype, or else in

@@ -1,4 +1,4 @@
-// A unit's plan: which dtype each parameter has where, and where its elements lie.
+// A bucket's plan: which dtype each parameter has where, and where its elements lie.
 #pragma once
 
 #include "core/dtype.h"

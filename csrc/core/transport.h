@@ -1,5 +1,5 @@
-// A transport: how the ranks of one group move a unit. It is handed the unit's plan, not a packed
-// buffer, so that it can fuse casts and sums with the exchange.
+// A transport: how the ranks of one comm move a bucket. It is handed the bucket's plan, not a
+// packed buffer, so that it can fuse casts and sums with the exchange.
 #pragma once
 
 #include "core/buffer.h"
@@ -35,7 +35,7 @@ typedef struct fsdpc_gather {
     const fsdpc_plan *plan;
     const char *shards; // the flat buffer
     char *gathered;
-    const char *label; // the unit and the operation
+    const char *label; // the bucket and the operation
     void *flight;      // the transport's own, from start to finish
     bool ahead;        // the caller has other work before it needs the result
 } fsdpc_gather;

@@ -2,9 +2,9 @@
 //
 // The loops know fp32 and fp64. Values of 16 bits pass through fp32 in pieces that stay in cache.
 //
-// On the way back they are rounded stochastically, or a change of less than half a unit in the last
-// place would be lost at every step. The noise is a hash of the step, the parameter and the index
-// in the whole parameter. So it needs no state, and is the same however the parameter is cut.
+// On the way back they are rounded stochastically, or a change of less than half a bucket in the
+// last place would be lost at every step. The noise is a hash of the step, the parameter and the
+// index in the whole parameter. So it needs no state, and is the same however the parameter is cut.
 #include "cpu/adamw.h"
 
 #include <stddef.h>

@@ -6,7 +6,7 @@
 #include <Python.h>
 
 #include "core/buffer.h"
-#include "core/group.h"
+#include "core/comm.h"
 #include "transport/fabric.h"
 
 // ---- module.c
@@ -88,7 +88,7 @@ PyObject *fsdpc_py_import(PyObject *capsule, PyObject *tensor_type);
 // ---- c10d.c
 
 // The transport over a process group, by way of two Python functions that _C.pyi describes.
-fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *, PyObject *launch, PyObject *wait);
+fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_comm *, PyObject *launch, PyObject *wait);
 
 // ---- cuda.c
 
@@ -102,7 +102,7 @@ void fsdpc_py_relock(PyThreadState *);
 // none.
 PyObject *fsdpc_py_tensor_of(const fsdpc_buffer *);
 
-// ---- device.c, group.c, latch.c, order.c, roster.c, sieve.c, unit.c
+// ---- device.c, comm.c, latch.c, order.c, roster.c, sieve.c, bucket.c
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;
@@ -110,37 +110,37 @@ typedef struct fsdpc_py_device {
     PyObject *lent; // what the device calls, or NULL
 } fsdpc_py_device;
 
-typedef struct fsdpc_py_group {
+typedef struct fsdpc_py_comm {
     PyObject ob_base;
-    fsdpc_group group;
+    fsdpc_comm comm;
     PyObject *device, *exchange, *timeout;
     fsdpc_fabric *nccl;     // that of the transport, if it is NCCL's
     PyObject *communicator; // gives the one that it borrows, or is NULL
     double timeout_asked_at;
     bool busy; // a thread is in the core, without the GIL
-} fsdpc_py_group;
+} fsdpc_py_comm;
 
-// Ahead of a call that may launch: fetches the communicator that the group borrows and, if asked
+// Ahead of a call that may launch: fetches the communicator that the comm borrows and, if asked
 // or once a second, its timeout. That one takes longer, and seldom changes.
-bool fsdpc_py_brief(fsdpc_py_group *, bool with_timeout);
+bool fsdpc_py_brief(fsdpc_py_comm *, bool with_timeout);
 
 // Sets `busy`, unless another call has. The caller clears it.
 bool fsdpc_py_claim(bool *busy);
 
-// Runs a call into the core alone on its group and without the GIL, and sets `ok`. The call may
+// Runs a call into the core alone on its comm and without the GIL, and sets `ok`. The call may
 // use an fsdpc_error named `error`.
-#define FSDPC_PY_WORK(py_group, ok, call)                                                          \
+#define FSDPC_PY_WORK(py_comm, ok, call)                                                           \
     do {                                                                                           \
         fsdpc_error error;                                                                         \
         fsdpc_status status_;                                                                      \
-        if (((ok) = fsdpc_py_claim(&(py_group)->busy))) {                                          \
-            FSDPC_PY_UNLOCKED((py_group)->group.device, status_ = (call));                         \
-            (py_group)->busy = false;                                                              \
+        if (((ok) = fsdpc_py_claim(&(py_comm)->busy))) {                                           \
+            FSDPC_PY_UNLOCKED((py_comm)->comm.device, status_ = (call));                           \
+            (py_comm)->busy = false;                                                               \
             (ok) = fsdpc_py_ok(status_, &error);                                                   \
         }                                                                                          \
     } while (0)
 
 static inline PyObject *fsdpc_py_none_if(bool ok) { return ok ? Py_NewRef(Py_None) : NULL; }
 
-extern PyTypeObject fsdpc_py_device_type, fsdpc_py_group_type, fsdpc_py_latch_type,
-    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_sieve_type, fsdpc_py_unit_type;
+extern PyTypeObject fsdpc_py_device_type, fsdpc_py_comm_type, fsdpc_py_latch_type,
+    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_sieve_type, fsdpc_py_bucket_type;

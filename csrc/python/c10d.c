@@ -57,7 +57,7 @@ static fsdpc_status await(fsdpc_fabric *table, void *work, fsdpc_error *error) {
     return status;
 }
 
-// Called with the GIL, as the group closes or fails to connect.
+// Called with the GIL, as the comm closes or fails to connect.
 static void close_c10d(fsdpc_fabric *table) {
     c10d *self = (c10d *)table;
     Py_CLEAR(self->launch);
@@ -74,7 +74,7 @@ int fsdpc_py_c10d_traverse(const fsdpc_transport *transport, visitproc visit, vo
     return 0;
 }
 
-fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *group, PyObject *launch_all,
+fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_comm *comm, PyObject *launch_all,
                                          PyObject *wait_all) {
     c10d *self = PyMem_Malloc(sizeof *self);
     if (!self) {
@@ -82,8 +82,8 @@ fsdpc_transport *fsdpc_py_c10d_transport(const fsdpc_group *group, PyObject *lau
         return NULL;
     }
     *self = (c10d){.table = {"c10d", launch, await, close_c10d},
-                   .device = group->device,
-                   .world = group->host.world,
+                   .device = comm->device,
+                   .world = comm->host.world,
                    .launch = Py_NewRef(launch_all),
                    .wait = Py_NewRef(wait_all)};
     fsdpc_transport *transport;

@@ -1,7 +1,7 @@
 // The extension module, and the one place where a status becomes an exception.
 #include "python/binding.h"
 
-#include "core/unit.h"
+#include "core/bucket.h"
 #include "cpu/cpu.h"
 #include "python/arrays.h"
 
@@ -113,8 +113,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && TYPE(device) && TYPE(group) && TYPE(latch) && TYPE(order) && TYPE(roster) &&
-        TYPE(sieve) && TYPE(unit) && fsdpc_py_add_arrays(module) &&
+    if (module && TYPE(device) && TYPE(comm) && TYPE(latch) && TYPE(order) && TYPE(roster) &&
+        TYPE(sieve) && TYPE(bucket) && fsdpc_py_add_arrays(module) &&
         PyModule_AddFunctions(module, fsdpc_py_tensor_functions) == 0 &&
         PyModule_AddFunctions(module, fsdpc_py_cuda_functions) == 0 && CONSTANT(SETUP_LANE) &&
         CONSTANT(HEADER_LANE) && CONSTANT(GRADIENT_LANE) && CONSTANT(PATTERN_ALL_GATHER) &&

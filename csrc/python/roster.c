@@ -1,9 +1,9 @@
-// _C.Roster: a group's shards and their places in the modules, with the loops that run over all of
+// _C.Roster: a bucket's shards and their places in the modules, with the loops that run over all of
 // them at every gather and reduction. The model's compute has left the caches cold by then, so an
 // interpreted loop would cost more than the work in it.
 //
 // Any call into Python may change a list, so their items are fetched afresh and owned.
-#include "python/unit.h"
+#include "python/bucket.h"
 
 // Where a module holds a shard. `put` is None, or what must be called to change that.
 typedef struct place {
@@ -104,9 +104,9 @@ static long long version_of(const roster *self, PyObject *tensor) {
     return version;
 }
 
-static py_unit *as_unit(PyObject *object) {
-    bool is_unit = Py_IS_TYPE(object, &fsdpc_py_unit_type);
-    return (py_unit *)(is_unit ? object : PyErr_Format(PyExc_TypeError, "expected a Unit"));
+static py_bucket *as_bucket(PyObject *object) {
+    bool is_bucket = Py_IS_TYPE(object, &fsdpc_py_bucket_type);
+    return (py_bucket *)(is_bucket ? object : PyErr_Format(PyExc_TypeError, "expected a Bucket"));
 }
 
 // ---- What the user may have changed. The functions that give an int give -1 with an exception.
@@ -151,7 +151,7 @@ static bool keeps_grad_dtype(const roster *self, Py_ssize_t index) {
 }
 
 static PyObject *is_as_planned(roster *self, PyObject *object) {
-    py_unit *core = as_unit(object);
+    py_bucket *core = as_bucket(object);
     if (!core)
         return NULL;
     PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? begin_quiet(self) : NULL;
@@ -160,14 +160,14 @@ static PyObject *is_as_planned(roster *self, PyObject *object) {
         PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
         PyTuple_SET_ITEM(locals, i, local);
         int trainable = local ? is_trainable(shard_of(self, i)) : -1;
-        const fsdpc_plan *plan = core->unit.plan;
+        const fsdpc_plan *plan = core->bucket.plan;
         same = plan->count == count_of(self) && trainable == plan->params[i].spec.trainable &&
                keeps_grad_dtype(self, i);
     }
     bool ok = end_quiet(quiet);
     if (ok && same)
         fsdpc_py_warm_all(locals);
-    same = ok && same && (core->unit.settings.transient || fsdpc_py_holds(core, locals));
+    same = ok && same && (core->bucket.settings.transient || fsdpc_py_holds(core, locals));
     Py_XDECREF(locals);
     return ok ? PyBool_FromLong(same) : NULL;
 }
@@ -305,22 +305,22 @@ static PyObject *take_gradients(roster *self, PyObject *leaves) {
 
 static PyObject *drop_unsynced(roster *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "expected a Unit and an index");
-    py_unit *core = as_unit(args[0]);
+        return PyErr_Format(PyExc_TypeError, "expected a Bucket and an index");
+    py_bucket *core = as_bucket(args[0]);
     Py_ssize_t index = core ? index_of(self, args[1]) : -1;
-    bool ok = index >= 0 && fsdpc_py_claim(&core->groups[0]->busy);
+    bool ok = index >= 0 && fsdpc_py_claim(&core->comms[0]->busy);
     if (ok) {
-        if (!core->unit.reduction.plan && !fsdpc_unit_last_stage(&core->unit)->reduction.plan)
-            fsdpc_unit_drop_unsynced(&core->unit, (int)index);
-        core->groups[0]->busy = false;
+        if (!core->bucket.reduction.plan && !fsdpc_bucket_last_stage(&core->bucket)->reduction.plan)
+            fsdpc_bucket_drop_unsynced(&core->bucket, (int)index);
+        core->comms[0]->busy = false;
     }
     return fsdpc_py_none_if(ok);
 }
 
 static PyObject *outdate(roster *self, PyObject *object) {
-    py_unit *core = as_unit(object);
-    if (core && !fsdpc_unit_is_gathering(&core->unit))
-        fsdpc_unit_outdate(&core->unit);
+    py_bucket *core = as_bucket(object);
+    if (core && !fsdpc_bucket_is_gathering(&core->bucket))
+        fsdpc_bucket_outdate(&core->bucket);
     return fsdpc_py_none_if(core != NULL);
 }
 

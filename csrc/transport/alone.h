@@ -1,4 +1,4 @@
-// The transport of a group of one, on any device: one kernel launch per job, and no staging.
+// The transport of a comm of one, on any device: one kernel launch per job, and no staging.
 #pragma once
 
 #include "core/transport.h"

@@ -40,7 +40,7 @@ typedef struct fsdpc_fabric fsdpc_fabric;
 struct fsdpc_fabric {
     const char *name;
     // Starts collectives, after the work queued so far on the stream of `on`. `label` names the
-    // unit and the operation, for a failure that shows only later. It is copied.
+    // bucket and the operation, for a failure that shows only later. It is copied.
     fsdpc_status (*launch)(fsdpc_fabric *, const fsdpc_device *on, const fsdpc_collective *,
                            int count, const char *label, void **work, fsdpc_error *);
     // Makes the current stream wait for a launch, or the caller on a device without streams. Frees

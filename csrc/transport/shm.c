@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "transport/errand.h"
 #include "transport/rounds.h"
-#include "transport/route.h"
+#include "transport/stores.h"
+#include "transport/worker.h"
 
 // Small enough that peers read a slot from cache, large enough that meetings cost little.
 #define SLOT_BYTES ((int64_t)1 << 20)
@@ -18,10 +18,10 @@ enum { GATHER = -1, REDUCTION = -2, ALL_REDUCE = -3 };
 
 typedef struct shm {
     fsdpc_transport table;
-    const fsdpc_device *device; // and the host of the rounds: the errand's while there is one
+    const fsdpc_device *device; // and the host of the rounds: the worker's while there is one
     fsdpc_rounds rounds;
     int rank, world;
-    fsdpc_route gather_route, reduction_route;
+    fsdpc_stores gather_stores, reduction_stores;
     bool streams_to_slot; // in this round
     // The gather in the background. Everything else waits for it, so jobs still run in order.
     struct {
@@ -31,7 +31,7 @@ typedef struct shm {
         uintptr_t started; // how many so far, which serves as each one's flight
         fsdpc_gather job;
         char label[160];
-        fsdpc_errand errand;
+        fsdpc_worker worker;
     } ahead;
     // Work for the device, saved up so that its threads can share many small pieces.
     int copy_count, sum_count;
@@ -53,7 +53,7 @@ static fsdpc_status queue_copy(shm *self, fsdpc_copy copy, fsdpc_error *error) {
     return self->copy_count == BATCH ? flush(self, error) : FSDPC_OK;
 }
 
-// ---- Cutting a unit into rounds
+// ---- Cutting a bucket into rounds
 
 // Part of one parameter's chunk, and its place in a slot. All ranks cut a job alike.
 typedef struct piece {
@@ -73,7 +73,7 @@ struct stream {
     int64_t capacity; // bytes per round
     // Bytes per element of a parameter, or 0 to leave it out.
     int64_t (*width)(const struct stream *, int index);
-    fsdpc_route *route;
+    fsdpc_stores *stores;
     piece_work *publish, *collect; // before the meeting, and after it
 };
 
@@ -111,9 +111,9 @@ static fsdpc_status run(shm *self, int64_t topic, const stream *s, fsdpc_error *
         for (next = first; next_piece(s, &next);)
             continue;
         double began = fsdpc_now();
-        self->streams_to_slot = fsdpc_route_choose(s->route, next.offset);
+        self->streams_to_slot = fsdpc_stores_choose(s->stores, next.offset);
         FSDPC_TRY(each_piece(self, s, first, s->publish, error));
-        fsdpc_route_learn(s->route, self->streams_to_slot, next.offset, fsdpc_now() - began);
+        fsdpc_stores_learn(s->stores, self->streams_to_slot, next.offset, fsdpc_now() - began);
         FSDPC_TRY(fsdpc_rounds_meet(&self->rounds, topic, error));
         FSDPC_TRY(each_piece(self, s, first, s->collect, error));
     }
@@ -131,10 +131,10 @@ static fsdpc_status conclude(shm *self, fsdpc_status status) {
 
 // Comes before any use of the rounds on the caller's thread.
 static fsdpc_status take_turn(shm *self, fsdpc_error *error) {
-    if (self->ahead.errand.process) {
+    if (self->ahead.worker.process) {
         double began = fsdpc_now();
         fsdpc_status status =
-            fsdpc_errand_join(&self->ahead.errand, self->ahead.callers_host, error);
+            fsdpc_worker_join(&self->ahead.worker, self->ahead.callers_host, error);
         self->device = self->ahead.callers_device;
         self->rounds.host = self->ahead.callers_host;
         self->rounds.waited = fsdpc_now() - began;
@@ -197,8 +197,9 @@ static fsdpc_status collect_shards(shm *self, const stream *s, const piece *p, f
 }
 
 static fsdpc_status run_gather(shm *self, const fsdpc_gather *job, fsdpc_error *error) {
-    stream s = {job->plan,           job,           self->rounds.slot_bytes, gather_width,
-                &self->gather_route, publish_shard, collect_shards};
+    stream s = {
+        job->plan,     job,           self->rounds.slot_bytes, gather_width, &self->gather_stores,
+        publish_shard, collect_shards};
     return run(self, GATHER, &s, error);
 }
 
@@ -223,8 +224,8 @@ static fsdpc_status start_gather(fsdpc_transport *table, fsdpc_gather *job, fsdp
         self->ahead.job = *job;
         snprintf(self->ahead.label, sizeof self->ahead.label, "%s", job->label);
         self->device = self->ahead.lone;
-        self->rounds.host = &self->ahead.errand.host;
-        if (fsdpc_errand_start(&self->ahead.errand, self->ahead.callers_host, gather_ahead, self))
+        self->rounds.host = &self->ahead.worker.host;
+        if (fsdpc_worker_start(&self->ahead.worker, self->ahead.callers_host, gather_ahead, self))
             return FSDPC_OK;
         self->device = self->ahead.callers_device;
         self->rounds.host = self->ahead.callers_host;
@@ -239,7 +240,7 @@ static fsdpc_status await(fsdpc_transport *table, void *flight, fsdpc_error *err
 }
 
 static fsdpc_status cancel(fsdpc_transport *table, void *flight, fsdpc_error *error) {
-    return ((shm *)table)->ahead.errand.process ? await(table, flight, error) : FSDPC_OK;
+    return ((shm *)table)->ahead.worker.process ? await(table, flight, error) : FSDPC_OK;
 }
 
 static fsdpc_status finish_gather(fsdpc_transport *table, const fsdpc_gather *job,
@@ -318,7 +319,7 @@ static fsdpc_status reduce(fsdpc_transport *table, const fsdpc_reduction *job, f
     shm *self = (shm *)table;
     int peers = self->world > 1 && !job->plan->replicated ? self->world - 1 : 1;
     int64_t segment = self->rounds.slot_bytes / peers / FSDPC_ALIGNMENT * FSDPC_ALIGNMENT;
-    stream s = {job->plan,        job,          segment, reduction_width, &self->reduction_route,
+    stream s = {job->plan,        job,          segment, reduction_width, &self->reduction_stores,
                 publish_gradient, sum_gradients};
     FSDPC_TRY(take_turn(self, error));
     return conclude(self, run(self, REDUCTION, &s, error));
@@ -367,7 +368,7 @@ static fsdpc_status all_reduce(fsdpc_transport *table, void *data, fsdpc_dtype d
 static void close_shm(fsdpc_transport *table) {
     shm *self = (shm *)table;
     fsdpc_error ignored;
-    fsdpc_errand_join(&self->ahead.errand, NULL, &ignored);
+    fsdpc_worker_join(&self->ahead.worker, NULL, &ignored);
     fsdpc_rounds_leave(&self->rounds);
     free(table);
 }

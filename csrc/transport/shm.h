@@ -1,7 +1,7 @@
 // The shared-memory transport, for CPU ranks on one host.
 //
-// A unit streams through a small window in rounds. Each rank casts straight into the slot that its
-// peers read, and sums straight from theirs, so no whole unit is ever staged.
+// A bucket streams through a small window in rounds. Each rank casts straight into the slot that
+// its peers read, and sums straight from theirs, so no whole bucket is ever staged.
 #pragma once
 
 #include "transport/window.h"

@@ -1,9 +1,9 @@
-// Where a unit's parameters lie in a staging buffer.
+// Where a bucket's parameters lie in a staging buffer.
 //
 // The buffer has a section for each dtype that a collective must tell apart. A section has one part
 // for each rank, and a part has room for a whole chunk of each of the section's parameters. A
 // common section, for an all-reduce, has one part in all, as has every section of a replicated
-// plan. So the buffer of a unit's replicas is laid out as one rank's parts of the unit's own.
+// plan. So the buffer of a bucket's replicas is laid out as one rank's parts of the bucket's own.
 #pragma once
 
 #include "core/device.h"

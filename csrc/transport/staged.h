@@ -1,4 +1,4 @@
-// The transport over a library's collectives. A start packs the unit into a staging buffer and
+// The transport over a library's collectives. A start packs the bucket into a staging buffer and
 // launches; a finish waits, and unpacks or sums out of it. Compute can run between the two.
 //
 // If the fabric queues on streams, the start also queues what follows the collectives, and all but

@@ -1,4 +1,4 @@
-// The window: memory that all ranks of a group map.
+// The window: memory that all ranks of a comm map.
 //
 // It is an anonymous file that rank 0 hands out over a Unix socket, to peers of the same user that
 // know a random token. So it has no name for others to open, is outside the quota of /dev/shm, and

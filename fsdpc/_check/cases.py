@@ -14,7 +14,7 @@ from fsdpc._check.oracle import judge
 from fsdpc._check.rank import Rank, environment
 from fsdpc._check.results import Figure, WrongValue
 from fsdpc._check.training import Recipe, train
-from fsdpc._ranks import ranks_of
+from fsdpc._comm.comm import comm_of
 
 _PRECISIONS = {"fp32": Recipe(), "bf16": Recipe(torch.bfloat16)}
 _TECHNIQUES = {
@@ -98,7 +98,7 @@ def _connect(rank: Rank, mesh: DeviceMesh) -> list[Figure]:
     layer.reshard()
     added = outside_torch("fsdpc") - before
     assert dist.group.WORLD is not None
-    figures = [Figure("transport", ranks_of(dist.group.WORLD, rank.device).transport())]
+    figures = [Figure("transport", comm_of(dist.group.WORLD, rank.device).transport())]
     if rank.on_card:
         figures.append(Figure("memory added outside torch's allocator", added / 2**20, "MiB"))
     return figures

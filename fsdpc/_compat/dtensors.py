@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fsdpc._tensors import strides_of
+from fsdpc._compat.tensors import strides_of
 
 
 @dataclass

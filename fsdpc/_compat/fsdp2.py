@@ -15,7 +15,7 @@ from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fully_shard
 
 if TYPE_CHECKING:
-    from fsdpc._unit import Unit
+    from fsdpc._units.unit import Unit
 
 fully_shard = _fully_shard.fully_shard  # torch's own, also while it is patched
 # `fully_shard.state(module)` looks a state up under the function that it decorates.
@@ -93,8 +93,8 @@ class State:
 
     def post_backward(self) -> None:
         for unit in self.unit.model.units:
-            for group in unit.groups:
-                group.core.begin_backward()
+            for bucket in unit.buckets:
+                bucket.core.begin_backward()
 
     @torch.no_grad()
     def _root_post_backward_final_callback(self) -> None:

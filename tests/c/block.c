@@ -78,7 +78,7 @@ static double *weights(const block *b, int i) {
 }
 
 int64_t block_shard_bytes(const block *b, int i) {
-    return fsdpc_shard_numel(&b->unit.plan->params[i], b->rank->rank) *
+    return fsdpc_shard_numel(&b->bucket.plan->params[i], b->rank->rank) *
            fsdpc_dtype_size(b->specs[i].master);
 }
 
@@ -102,10 +102,10 @@ fsdpc_status block_shard(block *b, fsdpc_error *error) {
     b->divisor = b->divisor ? b->divisor : 4;
     b->gradient_at = b->gradient_at ? b->gradient_at : small_integer;
     b->uses = b->uses ? b->uses : always;
-    fsdpc_unit_init(&b->unit, &b->rank->group, b->policy);
-    FSDPC_TRY(fsdpc_unit_set_name(&b->unit, b->name, 1, error));
-    FSDPC_TRY(fsdpc_unit_set_divisor(&b->unit, b->divisor, error));
-    FSDPC_TRY(fsdpc_unit_plan(&b->unit, b->specs, b->count, error));
+    fsdpc_bucket_init(&b->bucket, &b->rank->comm, b->policy);
+    FSDPC_TRY(fsdpc_bucket_set_name(&b->bucket, b->name, 1, error));
+    FSDPC_TRY(fsdpc_bucket_set_divisor(&b->bucket, b->divisor, error));
+    FSDPC_TRY(fsdpc_bucket_plan(&b->bucket, b->specs, b->count, error));
 
     const void *shards[MOST_PARAMS];
     for (int i = 0; i < b->count; i++) {
@@ -113,7 +113,7 @@ fsdpc_status block_shard(block *b, fsdpc_error *error) {
         shards[i] = encode(values, keep_share(b, i, values), b->specs[i].master);
         free(values);
     }
-    fsdpc_status status = fsdpc_unit_adopt(&b->unit, shards, error);
+    fsdpc_status status = fsdpc_bucket_adopt(&b->bucket, shards, error);
     for (int i = 0; i < b->count; i++)
         free((void *)shards[i]);
     if (status == FSDPC_OK)
@@ -125,11 +125,11 @@ void block_check_shards(const block *b) {
     const void *shards[MOST_PARAMS];
     for (int i = 0; i < b->count; i++) {
         double *values = weights(b, i);
-        shards[i] = fsdpc_buffer_at(b->unit.shards, b->unit.plan->params[i].shard_offset);
+        shards[i] = fsdpc_buffer_at(b->bucket.shards, b->bucket.plan->params[i].shard_offset);
         check_values(shards[i], b->specs[i].master, values, keep_share(b, i, values));
         free(values);
     }
-    CHECK(fsdpc_unit_holds(&b->unit, shards));
+    CHECK(fsdpc_bucket_holds(&b->bucket, shards));
 }
 
 static void drop_arrived(block *b) {
@@ -150,7 +150,7 @@ static void drop_grads(block *b) {
 }
 
 void block_drop(block *b) {
-    fsdpc_unit_clear(&b->unit);
+    fsdpc_bucket_clear(&b->bucket);
     drop_grads(b);
     free(b->gathered);
     b->gathered = NULL;
@@ -160,21 +160,21 @@ void block_drop(block *b) {
 
 static char *room(block *b) {
     if (!b->gathered)
-        b->gathered = take(b->unit.plan->gathered_bytes);
-    return memset(b->gathered, 0x5a, b->unit.plan->gathered_bytes);
+        b->gathered = take(b->bucket.plan->gathered_bytes);
+    return memset(b->gathered, 0x5a, b->bucket.plan->gathered_bytes);
 }
 
 fsdpc_status block_start_gather(block *b, fsdpc_error *error) {
-    bool in_place = b->rank->group.transport->gathers_in_place;
-    char *gathered = in_place && !b->unit.gather.plan ? room(b) : NULL;
-    return fsdpc_unit_start_gather(&b->unit, FSDPC_GATHER_FOR_FORWARD, gathered, error);
+    bool in_place = b->rank->comm.transport->gathers_in_place;
+    char *gathered = in_place && !b->bucket.gather.plan ? room(b) : NULL;
+    return fsdpc_bucket_start_gather(&b->bucket, FSDPC_GATHER_FOR_FORWARD, gathered, error);
 }
 
 fsdpc_status block_finish_gather(block *b, fsdpc_error *error) {
-    bool in_place = b->rank->group.transport->gathers_in_place;
-    FSDPC_TRY(fsdpc_unit_finish_gather(&b->unit, in_place ? b->gathered : room(b), error));
+    bool in_place = b->rank->comm.transport->gathers_in_place;
+    FSDPC_TRY(fsdpc_bucket_finish_gather(&b->bucket, in_place ? b->gathered : room(b), error));
     for (int i = 0; i < b->count; i++) {
-        const fsdpc_param *param = &b->unit.plan->params[i];
+        const fsdpc_param *param = &b->bucket.plan->params[i];
         double *values = weights(b, i);
         check_values(b->gathered + param->gathered_offset, param->compute, values,
                      count_values(&b->specs[i], 0));
@@ -189,7 +189,7 @@ fsdpc_status block_gather(block *b, fsdpc_error *error) {
 }
 
 fsdpc_status block_release(block *b, fsdpc_error *error) {
-    fsdpc_status status = fsdpc_unit_release(&b->unit, error);
+    fsdpc_status status = fsdpc_bucket_release(&b->bucket, error);
     free(b->gathered);
     b->gathered = NULL;
     return status;
@@ -213,25 +213,25 @@ fsdpc_status block_start_backward(block *b, bool sync, fsdpc_error *error) {
         terms[i].data = b->arrived[i] = encode(values, count, terms[i].dtype);
         free(values);
     }
-    b->unit.settings.sync = sync;
-    fsdpc_status status = fsdpc_unit_start_reduction(&b->unit, terms, error);
-    if (!b->unit.reduction.plan || b->rank->group.transport->start_reduction)
+    b->bucket.settings.sync = sync;
+    fsdpc_status status = fsdpc_bucket_start_reduction(&b->bucket, terms, error);
+    if (!b->bucket.reduction.plan || b->rank->comm.transport->start_reduction)
         drop_arrived(b);
     return status;
 }
 
 fsdpc_status block_finish_backward(block *b, fsdpc_error *error) {
     fsdpc_buffer *fresh;
-    fsdpc_status status = fsdpc_unit_finish_reduction(&b->unit, b->grads, &fresh, error);
+    fsdpc_status status = fsdpc_bucket_finish_reduction(&b->bucket, b->grads, &fresh, error);
     for (int i = 0; status == FSDPC_OK && i < b->count; i++) {
-        const fsdpc_gradient *entry = &b->unit.gradients->entries[i];
+        const fsdpc_gradient *entry = &b->bucket.gradients->entries[i];
         if (entry->reduced && !b->homes[i]) {
             b->grads[i] = (fsdpc_term){entry->shard, b->specs[i].master};
             b->homes[i] = fsdpc_buffer_retain(fresh);
         }
     }
     fsdpc_buffer_release(fresh);
-    if (!b->unit.reduction.plan)
+    if (!b->bucket.reduction.plan)
         drop_arrived(b);
     return status;
 }
@@ -263,7 +263,7 @@ fsdpc_status block_backward(block *b, fsdpc_error *error) {
 }
 
 fsdpc_status block_zero_grad(block *b, fsdpc_error *error) {
-    fsdpc_status status = fsdpc_unit_reset(&b->unit, true, error);
+    fsdpc_status status = fsdpc_bucket_reset(&b->bucket, true, error);
     drop_grads(b);
     return status;
 }

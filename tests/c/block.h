@@ -1,5 +1,5 @@
-// A block: a unit with known weights and gradients, driven as the host drives it. Every call that
-// succeeds checks its result. The tests reach a unit's collectives only through here.
+// A block: a bucket with known weights and gradients, driven as the host drives it. Every call that
+// succeeds checks its result. The tests reach a bucket's collectives only through here.
 //
 // By default the values are small integers, so every dtype holds every result in any order of sums.
 #pragma once
@@ -19,7 +19,7 @@ typedef struct block {
     double (*gradient_at)(int rank, int pass, int64_t index);
     bool (*uses)(int rank, int pass, int parameter);
 
-    fsdpc_unit unit;
+    fsdpc_bucket bucket;
     char *gathered;
     void *arrived[MOST_PARAMS];       // whole gradients that an open reduction may read
     fsdpc_term grads[MOST_PARAMS];    // sharded results
@@ -31,7 +31,7 @@ typedef struct block {
 extern const fsdpc_spec awkward_specs[];
 extern const int awkward_count;
 
-// Plans the unit and adopts its shards. Call block_drop also after a failure.
+// Plans the bucket and adopts its shards. Call block_drop also after a failure.
 fsdpc_status block_shard(block *, fsdpc_error *);
 void block_drop(block *);
 void block_check_shards(const block *);

@@ -51,7 +51,7 @@ void wait_for_all(test_rank *self) { pthread_barrier_wait(&self->job->barrier); 
 
 fsdpc_status count_ranks(test_rank *self, fsdpc_error *error) {
     float value = 1;
-    FSDPC_TRY(fsdpc_group_all_reduce(&self->group, &value, FSDPC_F32, 1, error));
+    FSDPC_TRY(fsdpc_comm_all_reduce(&self->comm, &value, FSDPC_F32, 1, error));
     CHECK(value == (float)self->world);
     return FSDPC_OK;
 }
@@ -66,25 +66,25 @@ fsdpc_status reconnect(test_rank *self, fsdpc_error *error) {
     static const int job_ranks[MAX_WORLD] = {10, 11, 12, 13, 14, 15, 16, 17};
     const test_setup *setup = self->setup;
     const fsdpc_device *cpu = fsdpc_cpu_variant(0);
-    fsdpc_group *group = &self->group;
-    fsdpc_group_close(group);
-    *group = (fsdpc_group){
+    fsdpc_comm *comm = &self->comm;
+    fsdpc_comm_close(comm);
+    *comm = (fsdpc_comm){
         .device = setup->carrier == REDUCE_SCATTER ? &self->job->one_term : cpu,
         .host = {self->rank, self->world, job_ranks, self, network_exchange, poll_host},
     };
     if (self->world == 1 && setup->carrier != SHM)
-        FSDPC_TRY(fsdpc_alone_open(group->device, &group->nearby, error));
+        FSDPC_TRY(fsdpc_alone_open(comm->device, &comm->nearby, error));
     else if (!setup->across_hosts && setup->slot_bytes)
-        FSDPC_TRY(fsdpc_shm_attach(cpu, &group->host, self->job->window, setup->slot_bytes,
-                                   &group->nearby, error));
+        FSDPC_TRY(fsdpc_shm_attach(cpu, &comm->host, self->job->window, setup->slot_bytes,
+                                   &comm->nearby, error));
     else if (!setup->across_hosts)
-        FSDPC_TRY(fsdpc_shm_open(cpu, &group->host, &group->nearby, error));
+        FSDPC_TRY(fsdpc_shm_open(cpu, &comm->host, &comm->nearby, error));
     if (self->world > 1 && setup->carrier != SHM)
-        return fsdpc_staged_open(group->device, self->world, network_fabric(self), setup->in_place,
-                                 &group->transport, error);
+        return fsdpc_staged_open(comm->device, self->world, network_fabric(self), setup->in_place,
+                                 &comm->transport, error);
     if (setup->carrier == SHM && setup->in_place)
-        fsdpc_shm_overlap(group->nearby, cpu, 0);
-    group->transport = group->nearby;
+        fsdpc_shm_overlap(comm->nearby, cpu, 0);
+    comm->transport = comm->nearby;
     return FSDPC_OK;
 }
 
@@ -95,7 +95,7 @@ static void *rank_main(void *argument) {
     OK(reconnect(self, &error));
     self->job->body(self);
     CHECK(self->in_flight == 0);
-    fsdpc_group_close(&self->group);
+    fsdpc_comm_close(&self->comm);
     network_leave(self);
     return NULL;
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/unit.h"
+#include "core/bucket.h"
 
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
@@ -45,7 +45,7 @@ typedef struct test_setup {
 typedef struct test_rank {
     int rank, world;
     const test_setup *setup;
-    fsdpc_group group;
+    fsdpc_comm comm;
     double timeout;
     bool interrupted;                     // makes the next long wait end as Ctrl-C would
     bool refuses;                         // makes the fabric fail its launches
@@ -62,7 +62,7 @@ void run_ranks(test_setup, void (*body)(test_rank *));
 // Runs it once for each carrier, on one host and across hosts. It takes the rest from `setup`.
 void run_on_every_transport(test_setup, void (*body)(test_rank *));
 
-// Drops the rank's group, and connects a new one.
+// Drops the rank's comm, and connects a new one.
 fsdpc_status reconnect(test_rank *, fsdpc_error *);
 
 // Waits for all ranks, without the transport.

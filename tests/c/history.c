@@ -107,11 +107,11 @@ static void a_rank_at_another_unit_asks_and_launches_nothing(test_rank *self, bl
 static void so_does_one_whose_settings_changed(test_rank *self, block *a, block *b) {
     (void)b;
     fsdpc_error error = {0};
-    OK(fsdpc_unit_set_divisor(&a->unit, self->rank == 1 ? 5 : a->divisor, &error));
+    OK(fsdpc_bucket_set_divisor(&a->bucket, self->rank == 1 ? 5 : a->divisor, &error));
     depart_alone(self, a, a, "a: gather for forward: no answer from the other ranks");
 }
 
-// The others answer with the very same unit, but have launched another first.
+// The others answer with the very same bucket, but have launched another first.
 static void a_late_answer_is_no_agreement(test_rank *self, block *a, block *b) {
     fsdpc_error error = {0};
     if (self->rank != 1)

@@ -121,17 +121,17 @@ static void sharding(test_rank *self) {
     block_drop(&b);
 }
 
-static void changing_a_unit(test_rank *self) {
+static void changing_a_bucket(test_rank *self) {
     fsdpc_error error = {0};
     block b = {self, "b", specs, 2, .policy = {0}};
     OK(block_shard(&b, &error));
     const void *shards[2];
     for (int i = 0; i < 2; i++)
-        shards[i] = fsdpc_buffer_at(b.unit.shards, b.unit.plan->params[i].shard_offset);
+        shards[i] = fsdpc_buffer_at(b.bucket.shards, b.bucket.plan->params[i].shard_offset);
     arm(self);
-    fsdpc_status status = fsdpc_unit_adopt(&b.unit, shards, &error);
+    fsdpc_status status = fsdpc_bucket_adopt(&b.bucket, shards, &error);
     if (status == FSDPC_OK)
-        status = fsdpc_unit_plan(&b.unit, specs, 1, &error);
+        status = fsdpc_bucket_plan(&b.bucket, specs, 1, &error);
     judge(self, status);
     if (status != FSDPC_OK)
         OK(block_step(&b, &error));
@@ -172,8 +172,8 @@ static void visiting(test_rank *self) {
     fsdpc_order order = {0};
     fsdpc_status status = FSDPC_OK;
     arm(self);
-    for (int unit = 0, next; status == FSDPC_OK && unit < 40; unit++)
-        status = fsdpc_order_visit(&order, unit, &next, &error);
+    for (int bucket = 0, next; status == FSDPC_OK && bucket < 40; bucket++)
+        status = fsdpc_order_visit(&order, bucket, &next, &error);
     judge(self, status);
     fsdpc_order_clear(&order);
 }
@@ -197,6 +197,6 @@ void test_memory(void) {
         fail_each_allocation(setup, connecting);
     }
     fail_each_allocation(setups[0], sharding);
-    fail_each_allocation(setups[0], changing_a_unit);
+    fail_each_allocation(setups[0], changing_a_bucket);
     fail_each_allocation(setups[0], visiting);
 }

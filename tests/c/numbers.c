@@ -13,12 +13,12 @@ static void accumulate_and_reduce(block b) {
     OK(block_shard(&b, &error));
     OK(block_gather(&b, &error));
     OK(block_start_backward(&b, false, &error));
-    CHECK(!b.unit.reduction.plan);
-    FAILS(fsdpc_unit_plan(&b.unit, b.specs, 1, &error), FSDPC_BAD_USAGE, "unsynced");
+    CHECK(!b.bucket.reduction.plan);
+    FAILS(fsdpc_bucket_plan(&b.bucket, b.specs, 1, &error), FSDPC_BAD_USAGE, "unsynced");
     OK(block_backward(&b, &error));
     OK(block_backward(&b, &error));
     block_check_shards(&b);
-    fsdpc_unit_clear(&b.unit); // the gradients outlive their unit
+    fsdpc_bucket_clear(&b.bucket); // the gradients outlive their bucket
     block_check_grads(&b);
     block_drop(&b);
 }
@@ -41,13 +41,13 @@ static void all_reduce(test_rank *self) {
     }
     for (fsdpc_dtype dtype = FSDPC_F64; dtype <= FSDPC_C32; dtype++) {
         void *data = encode(values, COUNT, dtype);
-        OK(fsdpc_group_all_reduce(&self->group, data, dtype, 0, &error));
-        OK(fsdpc_group_all_reduce(&self->group, data, dtype, COUNT / fsdpc_dtype_parts(dtype),
-                                  &error));
+        OK(fsdpc_comm_all_reduce(&self->comm, data, dtype, 0, &error));
+        OK(fsdpc_comm_all_reduce(&self->comm, data, dtype, COUNT / fsdpc_dtype_parts(dtype),
+                                 &error));
         check_values(data, dtype, sums, COUNT);
         free(data);
     }
-    FAILS(fsdpc_group_all_reduce(&self->group, values, FSDPC_I64, 1, &error), FSDPC_BAD_ARGUMENT,
+    FAILS(fsdpc_comm_all_reduce(&self->comm, values, FSDPC_I64, 1, &error), FSDPC_BAD_ARGUMENT,
           "cannot sum int64");
 }
 

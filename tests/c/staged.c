@@ -17,7 +17,7 @@ static void jobs_overlap_and_finish_in_any_order(test_rank *self) {
     OK(block_start_gather(&a, &error)); // it is open already
     OK(block_start_backward(&a, true, &error));
     CHECK(self->launches == 4 && self->in_flight == 4);
-    FAILS(fsdpc_unit_plan(&a.unit, a.specs, a.count, &error), FSDPC_BAD_USAGE,
+    FAILS(fsdpc_bucket_plan(&a.bucket, a.specs, a.count, &error), FSDPC_BAD_USAGE,
           "a: gradient reduction is still open");
     OK(count_ranks(self, &error));
     OK(block_finish_backward(&a, &error));
@@ -42,7 +42,7 @@ static void all_ranks_may_cancel_a_job(test_rank *self) {
     CHECK(self->in_flight == 0);
     OK(block_step(&b, &error));
     OK(block_start_gather(&b, &error));
-    OK(fsdpc_unit_plan(&b.unit, b.specs, b.count, &error)); // the open gather had the old plan
+    OK(fsdpc_bucket_plan(&b.bucket, b.specs, b.count, &error)); // the open gather had the old plan
     CHECK(self->in_flight == 0);
     OK(block_start_backward(&b, true, &error));
     block_drop(&b);
@@ -63,7 +63,7 @@ static void one_rank_may_cancel_what_it_has_launched(test_rank *self) {
 }
 
 // Nobody knows how much of it has gone out.
-static void a_launch_that_fails_ends_the_group(test_rank *self) {
+static void a_launch_that_fails_ends_the_comm(test_rank *self) {
     fsdpc_error error = {0};
     block b = awkward(self, "b");
     self->refuses = true;
@@ -95,7 +95,7 @@ static void only_large_even_parameters_are_gathered_in_place(test_rank *self) {
     CHECK(self->launches == 1 && self->collectives == 3);
     OK(block_start_gather(&lone, &error));
     CHECK(self->launches == 2 && self->collectives == 4); // nothing is left to pack
-    FAILS(fsdpc_unit_finish_gather(&lone.unit, mixed.gathered, &error), FSDPC_BAD_USAGE,
+    FAILS(fsdpc_bucket_finish_gather(&lone.bucket, mixed.gathered, &error), FSDPC_BAD_USAGE,
           "no open gather into this memory");
     OK(block_finish_gather(&lone, &error));
     OK(block_start_gather(&lone, &error));
@@ -118,7 +118,7 @@ static void a_job_may_have_nothing_to_move(test_rank *self) {
     CHECK(self->launches == 0);
     unused.uses = never;
     OK(block_start_backward(&unused, true, &error));
-    CHECK(self->launches == 0 && !unused.unit.reduction.plan);
+    CHECK(self->launches == 0 && !unused.bucket.reduction.plan);
     block_drop(&empty);
     block_drop(&unused);
 }
@@ -133,7 +133,7 @@ void test_staged(void) {
             setup.in_place = setup.carrier == REDUCE_SCATTER;
             run_ranks(setup, jobs_overlap_and_finish_in_any_order);
             run_ranks(setup, one_rank_may_cancel_what_it_has_launched);
-            run_ranks(setup, a_launch_that_fails_ends_the_group);
+            run_ranks(setup, a_launch_that_fails_ends_the_comm);
             if (setup.in_place)
                 run_ranks(setup, only_large_even_parameters_are_gathered_in_place);
         }

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from processes import FORK, in_group, in_processes
 
-from fsdpc import _meeting, flat
+from fsdpc import flat
+from fsdpc.flat import rendezvous
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +91,7 @@ def test_ranks_that_disagree_on_their_places_all_raise(places, message):
 def test_a_name_that_is_taken_is_refused():
     name = str(uuid.uuid4())
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as first:
-        first.bind(_meeting.address_of(name))
+        first.bind(rendezvous.address_of(name))
         with pytest.raises(RuntimeError, match="two processes are rank 0"):
             flat.Group(0, 2, name=name)
 
@@ -102,8 +103,8 @@ def test_a_name_that_is_taken_is_refused():
 def test_neither_end_talks_to_another_user(wary, messages):
     def check(rank, name):
         if rank == wary:
-            real = _meeting._user_of
-            _meeting._user_of = lambda link: real(link) + 1
+            real = rendezvous._user_of
+            rendezvous._user_of = lambda link: real(link) + 1
         with pytest.raises(RuntimeError, match=messages[rank]):
             flat.Group(rank, 2, name=name, timeout=1 if rank == wary == 0 else 20)
 
@@ -118,7 +119,7 @@ def die(*_):
 def test_a_death_during_the_meeting_is_an_error(victim):
     def check(rank, name):
         if rank == victim:
-            _meeting.Meeting.exchange = die
+            rendezvous.Meeting.exchange = die
         with pytest.raises(RuntimeError, match=f"rank {victim} died"):
             flat.Group(rank, 3, name=name, timeout=20)
 

@@ -1,0 +1,189 @@
+// A bucket: the parameters of one fully_shard call on one mesh, from sharding through gather to
+// reduction.
+//
+// The host reports what happens (a forward ended, a backward ended) and the bucket decides what
+// follows. The gathered copy lies in the host's memory, because autograd keeps views of it while it
+// is freed; so where a function returns "release", the host calls fsdpc_bucket_release and frees
+// it.
+#pragma once
+
+#include "core/comm.h"
+#include "core/gradients.h"
+
+typedef enum fsdpc_reshard {
+    FSDPC_RESHARD_UNLESS_ROOT,
+    FSDPC_RESHARD_ALWAYS,
+    FSDPC_RESHARD_NEVER,
+    FSDPC_RESHARD_TO_NEIGHBOURS,
+} fsdpc_reshard;
+
+// The host may change these between its calls.
+typedef struct fsdpc_settings {
+    fsdpc_reshard reshard_after_forward;
+    bool reshard_after_backward;
+    bool sync;       // reduce gradients, rather than keep them for a later backward
+    bool all_reduce; // the same for the second stage, over the replicas
+    bool root;
+    bool unfinished; // leave results in the reduce dtype, because the host does more to them
+    bool transient;  // the shards live elsewhere: the host adopts a copy for each gather
+} fsdpc_settings;
+
+typedef struct fsdpc_bucket fsdpc_bucket;
+struct fsdpc_bucket {
+    fsdpc_comm *comm;           // borrowed
+    fsdpc_transport *transport; // owned; if NULL, the bucket uses its comm's
+    fsdpc_policy policy;
+    fsdpc_settings settings;
+    double divisor, predivided; // the second has been applied by an earlier stage
+    fsdpc_subject subject;
+    fsdpc_plan *plan;
+    fsdpc_buffer *shards;
+    fsdpc_gradients *gradients;
+    fsdpc_counters counters;
+
+    // Two owned helpers on other comms; either may be NULL. The replicas' parameters are this
+    // rank's shards, replicated. The neighbours' one parameter is the gathered copy, as bytes.
+    fsdpc_bucket *replicas, *neighbours;
+    bool helpers_planned;  // they catch up with a new plan when they are next used
+    fsdpc_buffer *carried; // the first stage's results, until the replicas have read them
+    fsdpc_buffer
+        *inherited; // in the replicas, while they start: `carried`, if they may overwrite it
+
+    // The two jobs that may be open. Each has a plan while it is.
+    fsdpc_gather gather;
+    fsdpc_reduction reduction;
+    char gather_label[160], reduction_label[160];
+
+    bool gathered;
+    bool kept;    // the user asked to keep the gathered copy, so the next forward may trust it
+    bool awaited; // it stays gathered for a backward that will announce itself
+    int pins;     // graphs that may read the gathered copy without warning
+    bool due;     // a backward may yet bring gradients
+};
+
+// ---- Setting up. None of these communicates, but a new plan or new shards release the bucket.
+
+// A bucket needs a name and a plan before anything else. fsdpc_bucket_clear frees what it holds.
+void fsdpc_bucket_init(fsdpc_bucket *, fsdpc_comm *, fsdpc_policy);
+void fsdpc_bucket_clear(fsdpc_bucket *);
+
+// Comes before the name, if at all. Either comm may be NULL. Gradients are also summed over
+// `replicas`. With FSDPC_RESHARD_TO_NEIGHBOURS, `neighbours` share the gathered copy until
+// backward.
+fsdpc_status fsdpc_bucket_extend(fsdpc_bucket *, fsdpc_comm *replicas, fsdpc_comm *neighbours,
+                                 fsdpc_error *);
+
+fsdpc_status fsdpc_bucket_set_name(fsdpc_bucket *, const char *name, uint32_t model, fsdpc_error *);
+fsdpc_status fsdpc_bucket_set_divisor(fsdpc_bucket *, double divisor, fsdpc_error *);
+
+// Takes over a transport for this bucket alone, also if it fails. NULL goes back to the comm's.
+fsdpc_status fsdpc_bucket_set_transport(fsdpc_bucket *, fsdpc_transport *, fsdpc_error *);
+
+static inline fsdpc_transport *fsdpc_bucket_transport(const fsdpc_bucket *bucket) {
+    return bucket->transport ? bucket->transport : bucket->comm->transport;
+}
+
+// Replaces the plan. On failure the old one stays.
+fsdpc_status fsdpc_bucket_plan(fsdpc_bucket *, const fsdpc_spec *, int count, fsdpc_error *);
+
+// Brings the helpers' plans up to date. The functions that need them call it.
+fsdpc_status fsdpc_bucket_plan_helpers(fsdpc_bucket *, fsdpc_error *);
+
+// Copies this rank's shards into a fresh flat buffer. The old one stays with whoever holds it.
+fsdpc_status fsdpc_bucket_adopt(fsdpc_bucket *, const void *const *shards, fsdpc_error *);
+
+// Whether the optimizer's shards are the ones in the flat buffer. If not, adopt them.
+bool fsdpc_bucket_holds(const fsdpc_bucket *, const void *const *shards);
+
+// ---- Forward
+
+bool fsdpc_bucket_needs_gather(const fsdpc_bucket *, fsdpc_operation purpose);
+bool fsdpc_bucket_is_gathering(const fsdpc_bucket *);
+
+// The bucket that would do this gather: the neighbours if they hold a copy, or else the bucket
+// itself.
+fsdpc_bucket *fsdpc_bucket_gatherer(fsdpc_bucket *, fsdpc_operation purpose);
+
+// Collective. Reads the flat buffer, unless a gather is open already. `gathered` has room for
+// plan->gathered_bytes; it may be NULL here unless the transport gathers in place. If the transport
+// overlaps nothing, the finish must be the comm's next call.
+fsdpc_status fsdpc_bucket_start_gather(fsdpc_bucket *, fsdpc_operation purpose, void *gathered,
+                                       fsdpc_error *);
+fsdpc_status fsdpc_bucket_finish_gather(fsdpc_bucket *, void *gathered, fsdpc_error *);
+
+// Starts a gather ahead of time, if its transport can overlap it. `asker` names the bucket that the
+// rank is at, which the ranks compare too, or is NULL.
+fsdpc_status fsdpc_bucket_prefetch(fsdpc_bucket *, fsdpc_operation purpose, void *gathered,
+                                   const char *asker, fsdpc_error *);
+
+// The user asked for the gathered copy.
+void fsdpc_bucket_keep(fsdpc_bucket *);
+
+// The shards were written, so the copy must be gathered again. Whoever held it still does. No
+// gather may be open.
+void fsdpc_bucket_outdate(fsdpc_bucket *);
+
+// What a forward has left behind. The middle two may be combined.
+typedef enum fsdpc_forward {
+    FSDPC_NO_GRAPH = 0,     // no backward will come of it
+    FSDPC_MARKED_GRAPH = 1, // its backward will announce itself
+    FSDPC_HIDDEN_GRAPH = 2, // its backward may come unannounced
+    FSDPC_RECOMPUTED = 4,   // a backward is about to use it
+} fsdpc_forward;
+
+// Returns whether to release.
+bool fsdpc_bucket_end_forward(fsdpc_bucket *, fsdpc_forward);
+
+// Releases after a forward, but first gives the neighbours their share if the setting asks for it.
+fsdpc_status fsdpc_bucket_release_until_backward(fsdpc_bucket *, const void *gathered,
+                                                 fsdpc_error *);
+
+// ---- Backward
+
+// A backward has reached the bucket's outputs.
+void fsdpc_bucket_begin_backward(fsdpc_bucket *);
+
+// A backward has reached the bucket in some other way.
+void fsdpc_bucket_expect_gradients(fsdpc_bucket *);
+
+// Whether either stage has a sum of gradients that no reduction has taken yet.
+bool fsdpc_bucket_holds_unsynced(const fsdpc_bucket *);
+
+// Forgets one parameter's part in those sums. No reduction may be open.
+void fsdpc_bucket_drop_unsynced(fsdpc_bucket *, int index);
+
+// Whether a reduction must start before the backward ends, with gradients or without.
+bool fsdpc_bucket_owes_reduction(const fsdpc_bucket *);
+
+// Takes each parameter's gradient, whose dtype is none if it has none. Without settings.sync they
+// only join the unsynced sums. Otherwise this is collective, and opens a reduction if there is
+// anything to train; the gradients may then be freed, unless the transport overlaps nothing.
+fsdpc_status fsdpc_bucket_start_reduction(fsdpc_bucket *, const fsdpc_term *gradients,
+                                          fsdpc_error *);
+
+// With replicas, finishes the first stage and hands its results to the second. That opens their
+// reduction, or without settings.all_reduce adds to their unsynced sums.
+fsdpc_status fsdpc_bucket_pass_to_replicas(fsdpc_bucket *, fsdpc_error *);
+
+// The bucket whose reduction gives the results: the replicas, or else the bucket itself.
+static inline fsdpc_bucket *fsdpc_bucket_last_stage(fsdpc_bucket *bucket) {
+    return bucket->replicas ? bucket->replicas : bucket;
+}
+
+// Finishes the last stage. Adds each result to `earlier[i]` or, where that has no dtype, places it
+// in `*fresh`, which the caller releases. Afterwards that stage's gradients->entries say which were
+// reduced, and to where.
+fsdpc_status fsdpc_bucket_finish_reduction(fsdpc_bucket *, const fsdpc_term *earlier,
+                                           fsdpc_buffer **fresh, fsdpc_error *);
+
+// The bucket's part of a backward has ended or, with `spent`, all of a backward that frees its
+// graph. Returns whether to release.
+bool fsdpc_bucket_end_backward(fsdpc_bucket *, bool create_graph, bool spent);
+
+// ---- Letting go
+
+// Gives up the gathered copy, and an open gather. Only then may the host free its memory.
+fsdpc_status fsdpc_bucket_release(fsdpc_bucket *, fsdpc_error *);
+
+// Forgets a backward that failed, with its open reduction and, if asked, the unsynced gradients.
+fsdpc_status fsdpc_bucket_reset(fsdpc_bucket *, bool also_unsynced, fsdpc_error *);

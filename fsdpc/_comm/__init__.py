@@ -1,0 +1,1 @@
+"""Process groups, as the engine uses them."""

@@ -1,0 +1,1 @@
+"""A bucket's parameters: their shards, their gathered copy, and what scripts do to them."""

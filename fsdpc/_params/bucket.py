@@ -1,0 +1,477 @@
+"""The parameters of a unit that share a mesh: one gather and one reduction serve them all."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import increment_version
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+from fsdpc import _C, _compat
+from fsdpc._comm.comm import Comm, comm_of
+from fsdpc._comm.custom import Collectives, CustomReplicas, InputFunction, Packer, ResultHook
+from fsdpc._comm.mesh import DataMesh
+from fsdpc._compat.gradients import run_hooks
+from fsdpc._compat.tensors import PLAIN, dtype_name, imported, readable
+from fsdpc._params import wholes
+from fsdpc._params.front import Front
+from fsdpc._params.grad_dtypes import Arrivals
+from fsdpc._params.leaves import Leaf, OnGradient, belong
+from fsdpc._params.shards import Shards, set_gradient
+from fsdpc._params.slots import Slot
+from fsdpc._params.storage import Gathered, Memory
+from fsdpc._params.watch import is_own_hook
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+@dataclass
+class Options:
+    """What `fully_shard` and the setters have asked of a unit. Each of its buckets obeys them."""
+
+    policy: MixedPrecisionPolicy
+    offload: CPUOffloadPolicy | None
+    reshard_after_forward: bool | int | None
+    reshard_after_backward: bool = True
+    sync: bool = True
+    all_reduce: bool = True
+    root: bool = True
+    manual: bool = False  # the user says when the backwards of a step have ended
+    keep_storage: bool = False
+    in_current_stream: bool = False
+    divisor: float | None = None
+    inherits_divisor: bool = False  # from a unit above that has no parameters
+    hook: ResultHook | None = None
+    input_function: InputFunction | None = None
+    collectives: Collectives = field(default_factory=Collectives)
+
+
+class Bucket:
+    unit: Callable[[], Any]  # a weak reference
+
+    def __init__(
+        self, data: DataMesh, options: Options, transient: bool, on_gradient: OnGradient
+    ) -> None:
+        """A `transient` bucket's shards live outside its flat buffer. `bind` must follow."""
+        self.data, self.name = data, "a unit"
+        self._options, self._on_gradient = options, on_gradient
+        any_group = data.shard_group or data.replica_group
+        assert any_group is not None
+        self.comm = comm_of(any_group, data.device, alone=data.shard_group is None)
+        self.replicas = self._neighbours = None
+        if data.replica_group is not None and data.replica_group.size() > 1:
+            self.replicas = comm_of(data.replica_group, data.device)
+        size = options.reshard_after_forward
+        if size is not None and 1 < size < data.world:
+            self._neighbours = comm_of(data.neighbours(size), data.device)
+
+        self.policy = options.policy
+        self._custom_replicas: CustomReplicas | None = None
+        self.core = self.reducer = self._usual_reducer = self.new_core(options.policy)
+        self.core.transient = transient or options.offload is not None
+        self.shards = Shards(self.core, data.device, options.offload, options.policy)
+        self.is_replicated = self.replicas is not None
+        self._collectives = Collectives()
+        self.is_connected = False
+        self.memory: Memory | None = None
+        self.leaves: list[nn.Parameter] = []
+        self.front = Front(self)
+        self.doubts: set[str] = set()  # which of its copies the ranks may hold different values of
+        self.open_uses = 0  # by forwards that backward has yet to pass
+        self._is_early = False  # the open reduction is not the last of its backward
+        self._held: dict[int, torch.Tensor] = {}  # the results of such ones, for the hook
+        self._due_hooks: dict[int, Any] = {}  # the shards that such ones have given a gradient
+        self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
+        self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
+        self._has_free_gradients = False
+        self._numbers = 0, 0
+        self._packer: Packer | None = None
+        self._arrivals: Arrivals | None = None
+        self._arrived: dict[int, torch.dtype] = {}
+
+    # ---- Setting up
+
+    def new_core(self, policy: MixedPrecisionPolicy | None) -> _C.Bucket:
+        dtypes = (None, None) if policy is None else (policy.param_dtype, policy.reduce_dtype)
+        others = self._custom_replicas or self.replicas, self._neighbours
+        param, reduce = (None if dtype is None else dtype_name(dtype) for dtype in dtypes)
+        replicas, neighbours = (None if comm is None else comm.core for comm in others)
+        return _C.Bucket(self.comm.core, self.name, param, reduce, replicas, neighbours)
+
+    def bind(self, slots: list[Slot]) -> None:
+        self.shards.bind(slots)
+        self.shards.update()
+        for slot in slots:
+            slot.bucket = weakref.ref(self)
+        self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+
+    def doubt(self) -> None:
+        """The shards have values that each rank has come by on its own."""
+        self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+        if (unit := self.unit()) is not None:
+            unit.model.may_differ = True
+
+    def set_name(self, name: str, model: int, units: int = 0, rename: bool = True) -> None:
+        self.name, self._numbers = name, (model, units)
+        for core in {self.core, self.reducer, self._usual_reducer}:
+            core.set_name(name, model, units)
+        if rename:
+            self.shards.rename()
+
+    def obey(self) -> None:
+        """Pass the options on to the engine."""
+        options = self._options
+        reshard = options.reshard_after_forward
+        if reshard is None:
+            self.core.reshard_after_forward = _C.RESHARD_UNLESS_ROOT
+        elif reshard is False or (reshard is not True and reshard == 1):
+            self.core.reshard_after_forward = _C.RESHARD_NEVER
+        elif reshard is True or self._neighbours is None:
+            self.core.reshard_after_forward = _C.RESHARD_ALWAYS
+        else:
+            self.core.reshard_after_forward = _C.RESHARD_TO_NEIGHBOURS
+        self.core.reshard_after_backward = options.reshard_after_backward
+        self.core.root = options.root
+        if options.collectives is not self._collectives:
+            self._collectives = options.collectives
+            self._choose_reducer()
+            for core in {self.core, self.reducer}:
+                options.collectives.install(core, self.comm.peers)
+        if options.input_function is not None and self._packer is None:
+            self._packer = Packer()
+        reducer = self.reducer
+        reducer.sync, reducer.all_reduce = options.sync, options.all_reduce
+        reducer.unfinished = (
+            options.hook is not None or options.offload is not None or self._has_free_gradients
+        )
+        count = self.data.world * (1 if self.replicas is None else self.replicas.world)
+        reducer.set_divisor(options.divisor or count)
+        self.scale = count / (options.divisor or count)  # from the ranks' mean to the gradient
+
+    def _choose_reducer(self) -> None:
+        """An engine keeps its replicas for life, so a custom all-reduce needs one of its own."""
+        if self._collectives.all_reduce is None or self.replicas is None:
+            self.reducer, self._custom_replicas = self._usual_reducer, None
+        elif self._custom_replicas is None:
+            self._custom_replicas = CustomReplicas.beside(self.replicas)
+            self.reducer = self.new_core(self.policy)
+            self.reducer.set_name(self.name, *self._numbers)
+            self.shards.plan(self.reducer)
+            self.is_connected = False
+
+    def refresh(self) -> None:
+        """Catch up with whatever the user has done to the shards."""
+        self.shards.refresh()
+        if self._followed is not self.shards.dtypes:
+            self._follow_plan()
+
+    def _follow_plan(self) -> None:
+        dtypes = self.shards.dtypes
+        if self.reducer is not self._usual_reducer:
+            self.shards.plan(self.reducer)
+        undecided = [i for i, own in enumerate(dtypes) if own.sharded is None]
+        if self._arrivals is None or self._arrivals.indices != undecided:
+            self._arrivals = Arrivals(undecided) if undecided else None
+        self._has_free_gradients = any(own.is_free for own in dtypes)
+        self.obey()
+        if self.has_leaves():
+            self._follow_shards()
+        self._followed = dtypes
+
+    def _follow_shards(self) -> None:
+        for leaf, slots in zip(self.leaves, self.shards.slots_of, strict=True):
+            belong(leaf, slots[0])
+        self._set_grad_dtypes()
+
+    def _set_grad_dtypes(self) -> None:
+        assert isinstance(self.memory, Gathered)
+        self.memory.set_grad_dtypes([own.gathered for own in self.shards.dtypes])
+
+    def transports(self) -> list[str]:
+        """That of the shards, and then any other."""
+        first = "c10d" if self._collectives.serve(self.comm.peers) else self.comm.transport()
+        if self.replicas is None:
+            return [first]
+        return [first, "c10d" if self._custom_replicas else self.replicas.transport()]
+
+    def connect(self) -> None:
+        """Collective the first time."""
+        if not self.is_connected:
+            for comm in (self.comm, self._custom_replicas or self.replicas, self._neighbours):
+                if comm is not None:
+                    comm.connect()
+            self.is_connected = True
+
+    def all_comms(self) -> list[Comm]:
+        """Those that share its rows, and then any replicas."""
+        return [self.comm] if self.replicas is None else [self.comm, self.replicas]
+
+    def meet(self, what: str) -> None:
+        """Collective, among the ranks that share its rows."""
+        self.connect()
+        self.comm.meet(what)
+
+    def on_any_rank(self, flags: list[bool], what: str) -> list[bool]:
+        """Collective, replicas included."""
+        self.connect()
+        for comm in self.all_comms():
+            if comm.world > 1 and flags:
+                comm.meet(what)
+                every = comm.peers.exchange(_C.SETUP_LANE, bytes(flags), True)
+                flags = [any(every[i :: len(flags)]) for i in range(len(flags))]
+        return flags
+
+    # ---- Gathering
+
+    def _prepare(self, purpose: int) -> Memory:
+        """Catch up with the shards. Afterwards the engine says whether a gather is needed."""
+        shards, front = self.shards, self.front
+        if front.is_lent or front.is_shown:
+            front.recall()
+        if overtaken := (written := shards.roster.note_writes(self.leaves)):
+            increment_version(overtaken)  # autograd then refuses what it has saved of them
+        shards.is_outdated |= written is not None
+        shards.refresh()
+        if self._followed is not shards.dtypes:
+            self._follow_plan()
+        if shards.misplaced:
+            shards.check_place(self.name)
+        core, memory = self.core, self.memory
+        if shards.is_outdated:
+            front.was_swapped = front.awaits_backward
+            core.release() if core.gathering else shards.roster.outdate(core)
+            shards.is_outdated = False
+        if not self.is_connected:
+            self.connect()
+        if memory is None or memory.layout is not shards.layout or core.transient:
+            return self._offer(core.needs_gather(purpose) and not core.gathering)
+        return memory
+
+    def _offer(self, starting: bool) -> Memory:
+        """If a gather is `starting`, give the engine what it reads. Returns what it fills."""
+        shards = self.shards
+        if self.memory is None or self.memory.layout is not shards.layout:
+            memory = Gathered(
+                shards.layout, self.data.device, self._on_gradient, self.front.touches
+            )
+            self.memory, self.leaves = memory, memory.params
+            self._follow_shards()
+        if starting and self.core.transient:
+            shards.adopt(shards.locals(), self.core)
+        return self.memory
+
+    def _start(self, purpose: int, memory: Memory, asker: str | None) -> None:
+        if self.core.gathered_in_place:
+            memory.allocate(self.comm.spares)
+        _compat.profiled("prefetch", self.name, self.core.prefetch, purpose, memory.flat, asker)
+
+    def prefetch(self, purpose: int, asker: str | None) -> None:
+        """Start a gather that compute can overlap. `asker` is the unit that this rank is at."""
+        core = self.core
+        if core.overlapping and not core.gathering and core.needs_gather(purpose):
+            self._start(purpose, self._prepare(purpose), asker)
+
+    def gather(self, purpose: int, meanwhile: Callable[[], None] | None = None) -> None:
+        """Give the modules their gathered parameters, fresh if `purpose` needs that."""
+        memory = self._prepare(purpose)
+        fresh = self.core.needs_gather(purpose)
+        if meanwhile is not None:
+            if fresh and self.core.overlapping:
+                self._start(purpose, memory, None)
+            if not fresh or self.core.gathering:
+                meanwhile()
+        if fresh:
+            memory.allocate(self.comm.spares)
+            _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
+        if self.front.exposed and self.front.has_missed_writes():
+            self.shards.roster.outdate(self.core)
+            return self.gather(purpose)
+        self._complete(memory, purpose, fresh)
+        return self.front.show(self.leaves)
+
+    def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
+        if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
+            memory.rebind()
+
+    def reshard(self, until_backward: bool = False) -> None:
+        front = self.front
+        front.recall()
+        if front.exposed or front.awaits_backward:
+            front.forget_copy()
+        memory = self.memory
+        if memory is not None and until_backward:
+            self.core.release_until_backward(memory.flat)
+        else:
+            if memory is not None and self.core.gathered:
+                memory.rebind()  # frees any private copies
+            self.core.release()
+        if memory is not None and not self._options.keep_storage:
+            memory.free(self.comm.spares, self.name)
+
+    def free_storage(self) -> None:
+        if self.memory is not None:
+            self.memory.free(self.comm.spares, self.name)
+
+    # ---- What `_watch` asks
+
+    def compute_dtype(self, slot: Slot) -> torch.dtype:
+        return getattr(torch, self.shards.layout.places[slot.index][1])  # type: ignore[no-any-return]
+
+    def expose(self, slot: Slot) -> None:
+        if self.core.gathering:  # what that reads would depend on each rank's timing
+            self.shards.is_outdated = True
+        elif self.core.gathered:
+            self.front.exposed.add(slot.index)
+
+    def leaf_for(self, slot: Slot) -> Leaf | None:
+        """What takes the gradient of a whole value that was gathered apart from the unit."""
+        core, shards = self.core, self.shards
+        if core is not self._usual_reducer or shards.stand_ins is not None:
+            return None
+        if not (core.gathered or core.gathering):
+            self._prepare(_C.GATHER_FOR_BACKWARD)
+            shards.roster.ready(self.leaves, shards.trainable)
+            self.reshard(until_backward=True)
+        leaf = self.leaves[slot.index]
+        if type(leaf) is not Leaf or not (leaf.requires_grad and self.has_leaves()):
+            return None
+        self.open_uses += 1
+        return leaf
+
+    def drop_unsynced(self, slot: Slot) -> None:
+        if self.reducer.unsynced or self._packer is not None:
+            self.shards.roster.drop_unsynced(self.reducer, slot.index)
+            for kept in (self._packer, self._arrivals):
+                if kept is not None:
+                    kept.forget_one(slot.index)
+        self._graphs = [(*g[: slot.index], None, *g[slot.index + 1 :]) for g in self._graphs]
+
+    def reduce_alone(self, slot: Slot, terms: list[torch.Tensor]) -> torch.Tensor | None:
+        """Collective. The gradient of one shard, for `autograd.grad`."""
+        if not self.on_any_rank([bool(terms)], f"averaging the gradient of {slot.name}")[0]:
+            return None
+        shard, leaf = slot.shard, self.leaves[slot.index]
+        total = sum(terms[1:], terms[0]) if terms else torch.zeros_like(leaf)
+        return wholes.reduced(_hooked(total, shard), slot, self)
+
+    # ---- Reducing
+
+    def _readable(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
+        if type(gradient) is not torch.Tensor:
+            reduce = self.shards.dtypes[index].reduce
+            gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
+        return readable(gradient, "the gradient of", self.shards.names[index])
+
+    def _all_readable(self, gradients: Gradients) -> Gradients:
+        return tuple(g if g is None else self._readable(g, i) for i, g in enumerate(gradients))
+
+    def start_reduction(self) -> None:
+        shards = self.shards
+        if not self.is_connected:
+            self.connect()
+        if self._followed is not shards.dtypes:
+            self._follow_plan()
+        gradients: Gradients = (None,) * len(shards.params)
+        if self.has_leaves():
+            gradients = shards.roster.take_gradients(self.leaves)
+        if shards.is_hooked:
+            pairs = zip(gradients, shards.params, strict=True)
+            gradients = tuple(g if g is None else _hooked(g, shard) for g, shard in pairs)
+        if torch.is_grad_enabled() and _compat.in_backward():
+            self._graphs.append(gradients)
+        self._is_early = self.open_uses > 0
+        if not _C.lie_plainly(gradients, PLAIN):
+            gradients = self._all_readable(gradients)
+        reducer, arrivals = self.reducer, self._arrivals
+        if arrivals is not None:
+            arrivals.note(gradients)
+        if self._packer is not None:
+            function = self._options.input_function
+            gradients = self._packer.apply(function, gradients, shards, reducer.sync)
+        _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients)
+        if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
+            self._arrived = arrivals.agree(r.peers for r in (self.comm, self.replicas) if r)
+
+    def has_leaves(self) -> bool:
+        """Whether the leaves are those of the present plan."""
+        return self.memory is not None and self.memory.layout is self.shards.layout
+
+    def continue_reduction(self) -> None:
+        """Wait for the stage that is open, and start the next one or deliver the results."""
+        reducer, shards = self.reducer, self.shards
+        if reducer.before_replicas:
+            if self._custom_replicas is not None:
+                self._custom_replicas.serve(self._collectives)
+            _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
+            return
+        if not reducer.unfinished:
+            earlier = shards.local_gradients()
+            hooked = shards.receive_gradients(
+                _compat.profiled("reduce", self.name, reducer.finish_reduction, earlier)
+            )
+        else:
+            reduced = _compat.profiled(
+                "reduce", self.name, reducer.finish_reduction, (None,) * len(shards.params)
+            )
+            results = {index: imported(result) for index, result in reduced}
+            if self._options.hook is not None:
+                results = self._through_hook(self._options.hook, results)
+            hooked = shards.add_gradients(results, self._arrived)
+        if self._graphs:
+            self._attach_graphs()
+        if hooked:
+            self._due_hooks.update((id(shard), shard) for shard in hooked)
+        if self._due_hooks and not self._is_early:
+            self.run_hooks()
+
+    def run_hooks(self) -> None:
+        """The shards' post-accumulate hooks run once in a backward, after its last reduction."""
+        due, self._due_hooks = self._due_hooks, {}
+        run_hooks(due.values())
+
+    def _through_hook(
+        self, hook: ResultHook, results: dict[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """It runs once in a backward, on the sum of that backward's reductions."""
+        held, self._held = self._held, {}
+        results = held | {i: held[i] + each if i in held else each for i, each in results.items()}
+        if self._is_early:
+            self._held = results
+            return {}
+        changed = hook.apply(results, self.shards)
+        if unused := [i for i in changed if i not in results]:  # unless the hook gives them one
+            found = torch.stack([changed[i].any() for i in unused]).float()
+            self.comm.core.all_reduce(found)
+            for index in itertools.compress(unused, (found == 0).tolist()):
+                del changed[index]
+        return changed
+
+    def _attach_graphs(self) -> None:
+        graphs, self._graphs = self._graphs, []
+        with _compat.quick_attributes():
+            for shard, *terms in zip(self.shards.params, *graphs, strict=True):
+                if shard.grad is not None and shard.requires_grad:
+                    terms = [term for term in terms if term is not None and term.requires_grad]
+                    set_gradient(shard, wholes.with_graph(shard.grad, terms))
+
+    def discard_backward(self, also_unsynced: bool) -> None:
+        for core in {self.core, self.reducer}:
+            core.reset(also_unsynced)
+        for kept in (self._packer, self._arrivals) if also_unsynced else ():
+            if kept is not None:
+                kept.forget()
+        self.shards.roster.take_gradients(self.leaves)
+        self.open_uses, self._held, self._due_hooks, self._graphs = 0, {}, {}, []
+
+
+def _hooked(gradient: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """A shard's hooks get what they would without sharding: this rank's whole gradient."""
+    for hook in list((_compat.hooks_of(shard) or {}).values()):
+        if not is_own_hook(hook):
+            gradient = gradient.to(torch.promote_types(gradient.dtype, shard.dtype))
+            gradient = gradient if (result := hook(gradient)) is None else result
+    return gradient

@@ -1,0 +1,56 @@
+"""Making the ranks that hold copies of a parameter start from the same values: the first one's."""
+
+import hashlib
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch.autograd.graph import increment_version
+
+from fsdpc._comm.comm import Comm
+from fsdpc._params.wholes import bits
+
+if TYPE_CHECKING:
+    from fsdpc._params.bucket import Bucket
+
+
+def unify(bucket: "Bucket", training: bool) -> bool:
+    """Collective. Returns whether that is done. One replica may evaluate without the others."""
+    if not bucket.doubts or (bucket.doubts == {"replicas"} and not training):
+        return not bucket.doubts
+    with bucket.front.aside():
+        bucket.refresh()
+    shards = bucket.shards
+    if shards.misplaced:
+        return False
+    pairs = [
+        (name, local)
+        for name, local in zip(shards.names, shards.locals(), strict=True)
+        if type(local) is torch.Tensor
+    ]
+    if "scalars" in bucket.doubts:
+        _broadcast([pair for pair in pairs if pair[1].ndim == 0], bucket.comm, bucket)
+        bucket.doubts.remove("scalars")
+    if training and bucket.replicas is not None:
+        _broadcast(pairs, bucket.replicas, bucket)
+        bucket.doubts.remove("replicas")
+    return not bucket.doubts
+
+
+@torch.no_grad()
+def _broadcast(pairs: list[tuple[str, torch.Tensor]], comm: Comm, bucket: "Bucket") -> None:
+    if not pairs or comm.world == 1 or comm.peers.is_fake:
+        return
+    bucket.connect()
+    comm.connect()  # the bucket may have left these to a custom collective
+    comm.meet(f"{bucket.name}: giving every rank the same {pairs[0][0]}")
+    layout = hashlib.sha256(repr([(t.shape, t.dtype) for _, t in pairs]).encode()).hexdigest()
+    if len(set(comm.peers.exchange_text(layout))) > 1:
+        return  # the engine will name the difference
+    for _, local in pairs:
+        if local.numel():
+            values = local.to(comm.device).contiguous()
+            dist.broadcast(bits(values), group=comm.peers.group, group_src=0)
+            if values is not local:
+                local.copy_(values)
+        increment_version(local)

@@ -1,12 +1,13 @@
 """The engine. Dtypes go by name; tensors come by DLPack or as NumPy arrays, and go as capsules.
 
-csrc/core/bucket.h says what each method of Bucket means.
+csrc/core/bucket.h says what the methods of Bucket mean, and step.h those of Member, Unit and Model.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 _Capsule: TypeAlias = Any
 _Tensor: TypeAlias = object
@@ -49,16 +50,21 @@ RESHARD_TO_NEIGHBOURS: int
 NO_GRAPH: int
 MARKED_GRAPH: int
 HIDDEN_GRAPH: int
-RECOMPUTED: int
+
+SHARDS: int
+SHOWN: int
+LENT: int
+LENT_OPENLY: int
+
+VISITS: int
+FIRST: int
+LEADS: int
 
 def cpu_variants() -> list[str]:
     """The instruction sets that this processor has kernels for, fastest first."""
 
-def same_memory(first: list[Any], second: list[Any], /) -> bool:
-    """True only if the tensors are, pair by pair, the same contiguous elements."""
-
-def lie_plainly(tensors: tuple[_Tensor | None, ...], types: set[Any], /) -> bool:
-    """True only if each is None, or of one of the types and fit to be read as it lies."""
+def lend_torch(parts: object, /) -> None:
+    """It has the attributes that csrc/python/torch.h lists."""
 
 def plain_array(array: NDArray[Any], /) -> NDArray[Any]:
     """The array if the engine can read it in place, or else a contiguous, aligned, native copy."""
@@ -187,17 +193,72 @@ class Comm:
         """Use the communicator no more. With `finalize`, which is collective, destroy our own."""
 
 @final
-class Latch:
-    shut: bool
-    def __new__(cls, action: Callable[[], None], /) -> Latch:
-        """The collector cannot see `action`, so it must not lead back to the latch."""
-    def __call__(self, *args: Any) -> None: ...
+class Bucket:
+    sync: bool
+    all_reduce: bool
+    root: bool
+    unfinished: bool
+    transient: bool
+    def __new__(
+        cls,
+        comm: Comm,
+        name: str,
+        param_dtype: str | None,
+        reduce_dtype: str | None,
+        replicas: Comm | None = None,
+        neighbours: Comm | None = None,
+        /,
+    ) -> Bucket: ...
+    @property
+    def gathered(self) -> bool: ...
+    @property
+    def gathering(self) -> bool: ...
+    @property
+    def busy(self) -> bool:
+        """One of its comms is in a call, which a signal's handler may have interrupted."""
+    @property
+    def unsynced(self) -> bool:
+        """It holds a sum of gradients that no reduction has taken yet."""
+    @property
+    def reducing(self) -> bool: ...
+    @property
+    def in_flight(self) -> bool:
+        """The open stage runs by itself, so it pays to finish it later."""
+    @property
+    def params(self) -> list[tuple[str, int, list[str]]]:
+        """Each one's reduce dtype, its largest shard, and the dtypes that its gradient has had."""
+    @property
+    def counters(self) -> list[tuple[int, int, int, int, float, float]]:
+        """Of the shards, the replicas and the neighbours: csrc/core/counters.h, with the seconds
+        spent working in the place of all."""
+    @property
+    def waits(self) -> list[float]:
+        """How long each rank had waited in this bucket by its last reduction. Empty if unknown."""
+    def forget_arrivals(self) -> None: ...
+    def set_name(self, name: str, model: int, units: int = 0, /) -> None: ...
+    def set_divisor(self, divisor: float, /) -> None: ...
+    def set_collectives(
+        self, launch: _Launch | None, wait: _Wait | None, reduce_scatter: bool, /
+    ) -> None:
+        """Give it a c10d transport of its own, which may be made to use reduce-scatters."""
+    def plan(self, specs: tuple[_Spec, ...], /) -> tuple[int, list[tuple[int, str]]]:
+        """Returns the gathered copy's bytes, and each parameter's offset and dtype in it."""
+    def adopt(self, shards: tuple[_Tensor, ...], /) -> list[_Capsule]: ...
+    def holds(self, shards: tuple[_Tensor, ...], /) -> bool: ...
+    def prefetch(self, purpose: int, gathered: _Tensor, asker: str | None = None, /) -> None: ...
+    def gather(self, purpose: int, gathered: _Tensor, /) -> None: ...
+    def release_to_neighbours(self, gathered: _Tensor, /) -> None: ...
+    def start_reduction(self, gradients: _Each, /) -> None: ...
+    def pass_to_replicas(self) -> None: ...
+    def finish_reduction(self, earlier: _Each, /) -> list[tuple[int, _Result | None]]:
+        """Returns each reduced gradient by index, or None where it was added to `earlier`."""
+    def drop_unsynced(self, index: int, /) -> None: ...
+    def release(self) -> None: ...
+    def reset(self, also_unsynced: bool, /) -> None: ...
 
 @final
 class Roster:
-    def __new__(
-        cls, shards: tuple[_Tensor, ...], places: tuple[_Place, ...], torch: tuple[Any, ...], /
-    ) -> Roster: ...
+    def __new__(cls, shards: tuple[_Tensor, ...], places: tuple[_Place, ...], /) -> Roster: ...
     def is_in_place(self) -> bool: ...
     def is_as_planned(self, core: Bucket, /) -> bool:
         """Whether the shards train as it has planned and, unless transient, lie in its buffer."""
@@ -206,9 +267,6 @@ class Roster:
         version counters show it, as those of their local tensors do not."""
     def noted(self, index: int, /) -> tuple[int, int]:
         """The versions of a shard and of its local tensor, at that call."""
-    def outdate(self, core: Bucket, /) -> None:
-        """Make it gather again, for whoever wants its copy."""
-    def drop_unsynced(self, core: Bucket, index: int, /) -> None: ...
     def ready(self, leaves: list[Any], trainable: list[bool], /) -> None:
         """Set their requires_grad, and note their versions."""
     def give_way(self, leaves: list[Any], /) -> None:
@@ -228,91 +286,129 @@ class Sieve:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 @final
-class Order:
-    def visit(self, unit: int, /) -> int | None:
-        """The unit that followed this one in the last pass."""
-    def end_pass(self) -> None: ...
+class Spares:
+    def __new__(cls, make_empty: Callable[[], Any] | None, /) -> Spares:
+        """It makes a storage without memory. With None, no memory is kept."""
+    def clear(self) -> None: ...
+
+class Memory:
+    storage: Any
+    nbytes: int
+    is_allocated: bool
+    def allocate(self, spares: Spares, /) -> None: ...
+    def free(self, spares: Spares, unit: str, /) -> None: ...
+    # For a subclass:
+    def _move(self) -> None:
+        """Take a new storage, since this one cannot be resized."""
+
+class Member:
+    name: str
+    core: Bucket  # which gathers
+    reducer: Bucket
+    shards: Any
+    front: Any
+    memory: Any
+    leaves: list[Any]
+    spares: Spares
+    due_hooks: list[Any]  # the shards that have been given a gradient, and may have hooks
+    reshard_after_forward: int
+    face: int
+    uses: int
+    is_connected: bool
+    is_guessed: bool
+    was_swapped: bool
+    is_early: bool
+    is_plain: bool  # its reductions need no Python
+    is_rebuilt: bool  # its leaves are made from the copy after each gather
+    keeps_storage: bool
+    def catch_up(self) -> None: ...
+    def reshard(self, until_backward: bool, /) -> None: ...
+    def show_leaves(self) -> None: ...
+    def show_shards(self) -> None: ...
+    # For a subclass:
+    def _follow_changes(self) -> None:
+        """Unless the shards are settled and unchanged, this and the next precede each gather."""
+    def _offer(self, starting: bool, /) -> None: ...
+    def _complete(self) -> None:
+        """Follows each gather, if it `is_rebuilt`. So does the next each release."""
+    def free_storage(self) -> None: ...
+    def _start_reduction(self, gradients: tuple[Any, ...] | None, create_graph: bool, /) -> None:
+        """This and the next two are for reductions that are not plain. None has taken nothing."""
+    def _serve_replicas(self) -> None: ...
+    def _finish_reduction(self) -> list[Any]:
+        """Returns what joins `due_hooks`."""
+    def _run_hooks(self) -> None: ...
+    def _discard(self, also_unsynced: bool, /) -> None: ...
+
+class Unit:
+    name: str  # which a subclass sets
+    buckets: tuple[Any, ...]
+    forward_prefetch: tuple[Unit, ...]
+    backward_prefetch: tuple[Unit, ...]
+    is_root: bool
+    reshard_after_backward: bool
+    gathers_in_backward: bool
+    is_guessed: bool
+    is_hooked: bool
+    is_suspended: bool
+    def __init__(self, modules: int, /) -> None: ...
+    @property
+    def model(self) -> Model: ...
+    @property
+    def calls(self) -> list[Any]:
+        """What `enter` was given for each open call, the outermost first."""
+    @property
+    def has_copy(self) -> bool: ...
+    @property
+    def in_backward(self) -> bool: ...
+    @property
+    def stays_gathered(self) -> bool: ...
+    def start_unshard(self) -> None: ...
+    def finish_unshard(self) -> None: ...
+    def reshard(self) -> None: ...
+    def resume(self) -> None: ...
+    def enter(self, call: Any, /) -> int:
+        """By the time that it is left, `call` has an `outcome`."""
+    def leave(self, module: int, /) -> None: ...
+    def reach_output(self, visit: Any, time: int, /) -> None:
+        """A visit has `began`, and the number of `inputs` that need a gradient."""
+    def reach_input(self, visit: Any, /) -> None: ...
+    def reach_parameter(self) -> None: ...
+    def reach_use(self) -> None: ...
+    def begin_backward(self) -> None: ...
+    def begin_half(self) -> None: ...
+    def end_half(self, completed: bool, /) -> None: ...
+    def start_sync(self) -> None: ...
+
+class Model:
+    units: tuple[Any, ...]
+    backward: Any  # None, or a weak reference to what will report the running one's end
+    open_reductions: int
+    has_unsynced: bool
+    def __new__(cls, units: tuple[Unit, ...], /) -> Self: ...
+    @property
+    def lead(self) -> Any: ...
+    @property
+    def visits(self) -> list[Any]:
+        """Those that backward is in."""
+    def enlist(self) -> None:
+        """Become the model of its units."""
+    def forget_calls(self) -> None: ...
+    def start_last_reductions(self, units: tuple[Unit, ...], spent: bool, /) -> None: ...
+    def finish_reductions(self) -> None: ...
+    def abandon(self, units: tuple[Unit, ...], also_unsynced: bool, alone: bool, /) -> None: ...
+    # For a subclass:
+    is_linked: bool  # its units and ties have been looked at since they last changed
+    def prepare(self, unit: Any, purpose: int, /) -> None: ...
+    def conclude(self) -> None: ...
+    def join_backward(self) -> None:
+        """Have the running backward report its end, once."""
+    def discard_failed_backward(self) -> None:
+        """Outside backward, one that has not ended has failed. Returns when that is cleaned up."""
 
 @final
-class Bucket:
-    reshard_after_forward: int
-    reshard_after_backward: bool
-    sync: bool
-    all_reduce: bool
-    root: bool
-    unfinished: bool
-    transient: bool
-    def __new__(
-        cls,
-        group: Comm,
-        name: str,
-        param_dtype: str | None,
-        reduce_dtype: str | None,
-        replicas: Comm | None = None,
-        neighbours: Comm | None = None,
-        /,
-    ) -> Bucket: ...
-    @property
-    def gathered(self) -> bool: ...
-    @property
-    def gathering(self) -> bool: ...
-    @property
-    def busy(self) -> bool:
-        """One of its groups is in a call, which a signal's handler may have interrupted."""
-    @property
-    def wanted(self) -> bool:
-        """The user, or a backward that will announce itself, still wants the gathered copy."""
-    @property
-    def overlapping(self) -> bool:
-        """A gather can be prefetched."""
-    @property
-    def gathered_in_place(self) -> bool:
-        """A prefetch needs the gathered copy's memory."""
-    @property
-    def unsynced(self) -> bool:
-        """It holds a sum of gradients that no reduction has taken yet."""
-    @property
-    def reducing(self) -> bool: ...
-    @property
-    def before_replicas(self) -> bool:
-        """The open stage of the reduction is the first of two."""
-    @property
-    def in_flight(self) -> bool:
-        """That stage runs by itself, so it pays to finish it later."""
-    @property
-    def params(self) -> list[tuple[str, int, list[str]]]:
-        """Each one's reduce dtype, its largest shard, and the dtypes that its gradient has had."""
-    @property
-    def counters(self) -> list[tuple[int, int, int, int, float, float]]:
-        """Of the shards, the replicas and the neighbours: csrc/core/counters.h, with the seconds
-        spent working in the place of all."""
-    @property
-    def waits(self) -> list[float]:
-        """How long each rank had waited in this unit by its last reduction. Empty if unknown."""
-    def forget_arrivals(self) -> None: ...
-    def set_name(self, name: str, model: int, units: int = 0, /) -> None: ...
-    def set_divisor(self, divisor: float, /) -> None: ...
-    def set_collectives(
-        self, launch: _Launch | None, wait: _Wait | None, reduce_scatter: bool, /
-    ) -> None:
-        """Give the unit a c10d transport of its own, which may be made to use reduce-scatters."""
-    def plan(self, specs: tuple[_Spec, ...], /) -> tuple[int, list[tuple[int, str]]]:
-        """Returns the gathered copy's bytes, and each parameter's offset and dtype in it."""
-    def adopt(self, shards: tuple[_Tensor, ...], /) -> list[_Capsule]: ...
-    def holds(self, shards: tuple[_Tensor, ...], /) -> bool: ...
-    def needs_gather(self, purpose: int, /) -> bool: ...
-    def prefetch(self, purpose: int, gathered: _Tensor, asker: str | None = None, /) -> None: ...
-    def gather(self, purpose: int, gathered: _Tensor, /) -> None: ...
-    def keep(self) -> None: ...
-    def end_forward(self, outcome: int, /) -> bool: ...
-    def release_until_backward(self, gathered: _Tensor, /) -> None: ...
-    def begin_backward(self) -> None: ...
-    def expect_gradients(self) -> None: ...
-    def owes_reduction(self) -> bool: ...
-    def start_reduction(self, gradients: _Each, /) -> None: ...
-    def pass_to_replicas(self) -> None: ...
-    def finish_reduction(self, earlier: _Each, /) -> list[tuple[int, _Result | None]]:
-        """Returns each reduced gradient by index, or None where it was added to `earlier`."""
-    def end_backward(self, create_graph: bool, spent: bool, /) -> bool: ...
-    def release(self) -> None: ...
-    def reset(self, also_unsynced: bool, /) -> None: ...
+class Latch:
+    """A hook that calls `reach_parameter`, unless the unit expects that or is gone."""
+
+    def __new__(cls, unit: Unit, /) -> Latch: ...
+    def __call__(self, *args: Any) -> None: ...

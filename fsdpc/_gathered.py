@@ -193,7 +193,7 @@ def _follow_settings(bucket: Bucket, before: list[_Version]) -> None:
             vars(shard).update(hung)
             for hook in (_compat.hooks_of(whole) or {}).values():
                 shard.register_hook(hook)
-                bucket.shards.is_hooked = True
+                bucket.expect_hooks()
 
 
 def _edits(bucket: Bucket, before: list[_Version], casts: bool) -> list[int]:
@@ -247,9 +247,13 @@ def _keep(bucket: Bucket, indices: list[int], casts: bool) -> None:
             _write_one(bucket, i, whole)
         else:
             dtype = bucket.compute_dtype(slot) if casts else slot.shard.dtype
-            wholes.merge(_local(whole).detach().to(bucket.data.device, dtype), slot, bucket)
+            wholes.merge(
+                _local(whole).detach().to(bucket.data.device, dtype),
+                slot,
+                bucket.comm.peers.is_fake,
+            )
     if indices:
-        bucket.reshard()
+        bucket.reshard(False)
 
 
 def _misfit(bucket: Bucket, index: int, whole: torch.Tensor | None) -> str | None:
@@ -285,7 +289,7 @@ def _check_fit(bucket: Bucket) -> None:
 def _write_back(bucket: Bucket) -> None:
     for i, whole in _with_shards(bucket):
         _write_one(bucket, i, whole)
-    bucket.reshard()
+    bucket.reshard(False)
 
 
 @torch.no_grad()

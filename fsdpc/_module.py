@@ -14,11 +14,12 @@ import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.fsdp import FSDPModule as _TorchModule
 
-from fsdpc import _compat
-from fsdpc._comm.custom import InputFunction, ResultHook
+from fsdpc import _C, _compat
 from fsdpc._compat import devices, fsdp2
+from fsdpc._params.reduce_hooks import InputFunction, ResultHook
 from fsdpc._params.slots import grad_dtypes_kept
 from fsdpc._units.copying import copy_module
+from fsdpc._units.model import Units, model_of
 from fsdpc._units.tree import unit_of, units_in
 from fsdpc._units.unit import Unit
 from fsdpc.experimental import reduce_scatter_input_fn_with_native_copy
@@ -28,7 +29,7 @@ def _unit(module: object) -> Unit:
     unit = unit_of(module) if isinstance(module, nn.Module) else None
     if unit is None:
         raise ValueError(f"expected a module that fsdpc has sharded, not {type(module).__name__}")
-    unit.model.discard_failed_backward()
+    model_of(unit).discard_failed_backward()
     return unit
 
 
@@ -40,17 +41,15 @@ def _units(module: "FSDPModule", recurse: bool) -> list[Unit]:
 def _lead(module: "FSDPModule", method: str) -> Unit:
     """The root, or a unit below a root that is never called."""
     unit = _unit(module)
-    if not unit.options.root and unit.model.has_run:
+    if not unit.is_root and model_of(unit).has_run:
         raise RuntimeError(f"call {method} on the root module, not on {unit.name}")
     return unit
 
 
-def _led_by(lead: Unit) -> list[Unit]:
-    """A new list, in the model's order."""
-    if lead.options.root:
-        return list(lead.model.units)
+def _led_by(lead: Unit) -> Units:
+    """A new tuple, in the model's order."""
     below = {unit for module in lead.modules() for unit in units_in(module)}
-    return [unit for unit in lead.model.units if unit in below]
+    return tuple(unit for unit in model_of(lead).units if lead.is_root or unit in below)
 
 
 class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
@@ -67,18 +66,18 @@ class _ReductionHandle(fsdp2.GradientReductionHandle):
     def __init__(self, lead: Unit) -> None:
         self._lead: Unit | None = lead
         self._units = _led_by(lead)
-        lead.model.start_finalization(lead, self._units)
+        model_of(lead).start_finalization(lead, self._units)
 
     def wait(self) -> None:
         if (lead := self._lead) is None:
             return
-        if lead.model.finalizing.get(lead) is not self._units:
+        if model_of(lead).finalizing.get(lead) is not self._units:
             raise RuntimeError(
                 "this handle was invalidated: reset_iter_state() or a failed backward has "
                 "discarded its reductions"
             )
         self._lead = None
-        lead.model.finish_finalization(lead)
+        model_of(lead).finish_finalization(lead)
 
 
 class FSDPModule(_TorchModule):
@@ -124,7 +123,7 @@ class FSDPModule(_TorchModule):
         """Free this unit's gathered parameters, and give its modules the shards back."""
         unit = _unit(self)
         unit.reshard()
-        unit.model.free_spares()
+        model_of(unit).free_spares()
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
         """Set whether resharding keeps the gathered parameters' memory, and so their addresses.
@@ -133,9 +132,10 @@ class FSDPModule(_TorchModule):
         """
         for unit in _units(self, recurse):
             unit.configure(keep_storage=bool(keep))
-            if not keep and not unit.has_copy():
-                unit.free_storage()
-                unit.model.free_spares()
+            if not keep and not unit.has_copy:
+                for bucket in unit.buckets:
+                    bucket.free_storage()
+                model_of(unit).free_spares()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -176,14 +176,14 @@ class FSDPModule(_TorchModule):
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Set whether backward gathers this unit. An embedding's backward does not read it."""
-        _unit(self).gathers_in_backward = bool(unshard_in_backward)
+        _unit(self).configure(gathers_in_backward=bool(unshard_in_backward))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Set whether the next backward is the step's last, for the whole model.
 
         The last one gives its working memory back; the others keep it for the next microbatch.
         """
-        _unit(self).model.is_last_backward = bool(is_last_backward)
+        model_of(_unit(self)).is_last_backward = bool(is_last_backward)
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Set whether a step's backwards end with `finalize_backward`. For the root.
@@ -192,7 +192,7 @@ class FSDPModule(_TorchModule):
         """
         lead = _lead(self, "set_manual_backward_finalization")
         if bool(enabled) != lead.options.manual and (
-            _compat.in_backward() or lead in lead.model.unfinalized
+            _compat.in_backward() or lead in model_of(lead).unfinalized
         ):
             raise RuntimeError(
                 "set_manual_backward_finalization cannot change mode during backward, or after "
@@ -222,7 +222,7 @@ class FSDPModule(_TorchModule):
             model.finalize_backward()
         """
         lead = _lead(self, "finalize_backward")
-        if lead.model.stream is None:  # nothing has run
+        if model_of(lead).stream is None:  # nothing has run
             return fsdp2.GradientReductionHandle() if async_op else None
         if not lead.options.manual:
             raise RuntimeError(
@@ -281,7 +281,7 @@ class FSDPModule(_TorchModule):
     def reset_iter_state(self) -> None:
         """Drop what an unfinished step left behind, unsynced gradients included. For the root."""
         lead = _lead(self, "reset_iter_state")
-        lead.model.reset(_led_by(lead))
+        model_of(lead).reset(_led_by(lead))
 
     # ---- Overlap. Over shared memory it needs a core to spare.
 
@@ -290,11 +290,11 @@ class FSDPModule(_TorchModule):
 
         An empty list restores the default: the unit that came next in the last forward.
         """
-        _unit(self).forward_prefetch = [_unit(module) for module in modules]
+        _unit(self).forward_prefetch = tuple(map(_unit, modules))
 
     def set_modules_to_backward_prefetch(self, modules: Iterable[_TorchModule]) -> None:
         """The same for backward."""
-        _unit(self).backward_prefetch = [_unit(module) for module in modules]
+        _unit(self).backward_prefetch = tuple(map(_unit, modules))
 
     def set_reduce_scatter_max_input_buffers(
         self, max_input_buffers: int, *, recurse: bool = True
@@ -305,9 +305,8 @@ class FSDPModule(_TorchModule):
         if max_input_buffers < 1:
             raise ValueError(f"max_input_buffers must be positive, not {max_input_buffers}")
         for unit in _units(self, recurse):
-            unit.open_reductions = max_input_buffers
-        model = _unit(self).model
-        model.reductions.limit = max(unit.open_reductions for unit in model.units)
+            unit.configure(open_reductions=max_input_buffers)
+        model_of(_unit(self)).count_open_reductions()
 
     def set_post_optim_event(self, event: torch.Event | None) -> None:
         """Make the model's next forward wait for an event, such as the end of an optimizer step.
@@ -316,7 +315,7 @@ class FSDPModule(_TorchModule):
         """
         if event is not None and not callable(getattr(event, "wait", None)):
             raise TypeError(f"event must be a torch.Event, not {event!r}")
-        _unit(self).model.optimizer_event = event
+        model_of(_unit(self)).optimizer_event = event
 
     def set_unshard_in_current_stream(
         self, unshard_in_current_stream: bool, *, recurse: bool = True
@@ -333,7 +332,7 @@ class FSDPModule(_TorchModule):
 
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
         """The stream on which gathers fetch offloaded shards: that of the model's last forward."""
-        if (stream := _unit(self).model.stream) is None:
+        if (stream := model_of(_unit(self)).stream) is None:
             raise RuntimeError(
                 "the copy-in stream is chosen at lazy initialization; ask for it after the root "
                 "module's first forward"
@@ -432,11 +431,11 @@ class FSDPModule(_TorchModule):
     # ---- nn.Module's methods that must see the shards
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        fronts = [bucket.front for unit in _units(self, recurse=True) for bucket in unit.buckets]
+        buckets = [bucket for unit in _units(self, recurse=True) for bucket in unit.buckets]
         with contextlib.ExitStack() as stack:
-            for front in fronts:
-                if front.is_shown or front.is_open:
-                    stack.enter_context(front.aside())
+            for bucket in buckets:
+                if bucket.face in (_C.SHOWN, _C.LENT_OPENLY):
+                    stack.enter_context(bucket.front.aside())
             super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     @_compat.hide_from_compiler
@@ -448,7 +447,7 @@ class FSDPModule(_TorchModule):
         for below in _units(self, recurse=True):
             if not below.in_forward:
                 below.reshard()
-        unit.model.free_spares()
+        model_of(unit).free_spares()
         with grad_dtypes_kept(cast(nn.Module, self)):
             result = convert(*args, **kwargs)
         for bucket in unit.buckets:

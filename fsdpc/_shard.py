@@ -14,13 +14,16 @@ from fsdpc import _compat, _state_dict
 from fsdpc._comm.mesh import DataMesh, data_mesh, default_mesh
 from fsdpc._compat import clipping, fsdp2
 from fsdpc._module import FSDPModule, add_methods
-from fsdpc._params.bucket import Options
+from fsdpc._params.bucket import Options, bucket_of
 from fsdpc._params.leaves import slot_of_leaf
 from fsdpc._params.sharding import sharding_of
 from fsdpc._params.slots import UNIT, Slot, owner_of, successor_of
+from fsdpc._params.watch import watched
 from fsdpc._policy import MixedPrecisionPolicy, check_policy, override_of
+from fsdpc._units import fsdp2_state, optimizer_hooks
+from fsdpc._units.model import link
+from fsdpc._units.roots import roots_beside
 from fsdpc._units.strays import IGNORED
-from fsdpc._units.tree import link
 from fsdpc._units.unit import Unit
 
 
@@ -105,9 +108,11 @@ def fully_shard(  # type: ignore[misc]
         _state_dict.register_hooks(holder)
     for root in modules:
         _attach(root, unit)
+    roots_beside(unit).add(unit)
     link(unit)
+    optimizer_hooks.register_hooks()
     clipping.mend_the_inf_norm()
-    fsdp2.follow_split_backwards()
+    fsdp2_state.follow_split_backwards()
     return module
 
 
@@ -117,7 +122,7 @@ fully_shard.state = fsdp2.state_of  # type: ignore[attr-defined]
 def _attach(module: nn.Module, unit: Unit) -> None:
     add_methods(module)
     vars(module)[UNIT] = unit
-    fsdp2.register_state(module, unit)
+    fsdp2.register_state(module, fsdp2_state.State(unit))
     _compat.mark_as_sharded(module)
     module.register_forward_pre_hook(unit.before_forward, prepend=True, with_kwargs=True)
     module.register_forward_hook(unit.after_forward)
@@ -217,7 +222,7 @@ def _claim(
                 home = data.device if options.offload is None else torch.device("cpu")
                 slot.shard = sharding.cut(param, home, copy=options.offload is not None)
             first.setdefault(id(param), slot)
-            claimed[slot] = param
+            claimed[watched(slot)] = param
     return claimed
 
 
@@ -230,7 +235,7 @@ def _owner(
 ) -> Slot | None:
     """The slot of an earlier unit to which this parameter is tied."""
     owner = owner_of(param) or successor_of(param) or slot_of_leaf(param)
-    bucket = None if owner is None else owner.bucket()
+    bucket = None if owner is None else bucket_of(owner)
     unit = None if bucket is None else bucket.unit()
     if owner is None or unit is None:
         return None

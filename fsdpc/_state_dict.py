@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fsdpc import _compat
 from fsdpc._compat import checkpoints, overrides
-from fsdpc._params.bucket import Bucket
+from fsdpc._params.bucket import Bucket, bucket_of
 from fsdpc._params.leaves import slot_of_leaf
 from fsdpc._params.sharding import check_own_part
 from fsdpc._params.slots import owner_of, slots_of
@@ -38,13 +38,13 @@ def _is_at_work(bucket: Bucket) -> bool:
 
 def _drop_copies(module: nn.Module) -> list[Bucket]:
     """A load must leave no stale copy. Returns the module's buckets that are not at work."""
-    buckets = dict.fromkeys(slot.bucket() for slot in slots_of(module))
+    buckets = dict.fromkeys(bucket_of(slot) for slot in slots_of(module))
     idle = [bucket for bucket in buckets if bucket is not None and not _is_at_work(bucket)]
     for bucket in idle:
         if (unit := bucket.unit()) is not None:
             unit.model.discard_failed_backward()
         if bucket.core.gathered or bucket.core.gathering:
-            bucket.reshard()
+            bucket.reshard(False)
     return idle
 
 
@@ -54,7 +54,7 @@ def _reshard(module: nn.Module, *_: Any) -> None:
     idle = _drop_copies(module)
     for slot in slots_of(module):
         if (
-            (bucket := slot.bucket()) in idle
+            (bucket := bucket_of(slot)) in idle
             and bucket is not None
             and bucket.shards.has_moved(slot)
         ):
@@ -77,7 +77,7 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
             continue
         check_own_part(value, held, prefix + slot.key)
         slot.keep_grad_dtype(held)
-        if (bucket := slot.bucket()) is not None and value is not None:
+        if (bucket := bucket_of(slot)) is not None and value is not None:
             bucket.doubt()
         tied = bucket.shards.ties.get(slot, ()) if bucket is not None else ()
         slot.tied_at_load = [other for other in tied if other.table.get(other.key) is held]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fsdpc import _table
+from fsdpc import _C, _table
 from fsdpc._compat import dtensors
 from fsdpc._params.bucket import Bucket
 from fsdpc._units.tree import sharded_units
@@ -81,7 +81,7 @@ def summary(model: nn.Module) -> Summary:
     units = sharded_units(model, "summary")
     for unit in units:
         for bucket in unit.buckets:
-            if not (bucket.front.is_shown or bucket.front.is_lent):
+            if bucket.face == _C.SHARDS:
                 bucket.refresh()
     rows = tuple(map(_describe, units))
     shards, gradients = sum(r.shard_bytes for r in rows), sum(r.gradient_bytes for r in rows)
@@ -159,9 +159,9 @@ def _working_bytes(units: list[Unit]) -> int:
     for unit in units:
         gathered = sum(bucket.shards.layout.nbytes for bucket in unit.buckets)
         gradients, staging = map(sum, zip(*map(_backward_bytes, unit.buckets), strict=True))
-        stays = unit.options.root or unit.stays_gathered() or unit.options.keep_storage
-        lasting += stays * gathered + unit.options.root * gradients
-        in_use = (not stays) * gathered + (not unit.options.root) * gradients
+        stays = unit.is_root or unit.stays_gathered or unit.options.keep_storage
+        lasting += stays * gathered + unit.is_root * gradients
+        in_use = (not stays) * gathered + (not unit.is_root) * gradients
         passing = max(passing, in_use + staging)
     return lasting + passing
 

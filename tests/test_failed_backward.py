@@ -14,7 +14,7 @@ from ranks import on_ranks
 from toys import Stack
 
 from fsdpc import _compat
-from fsdpc._units.unit import Unit
+from fsdpc._params.bucket import Bucket
 
 USES = {
     "forward": lambda twins: batch_loss(twins.model, twins.rank, 0),
@@ -65,14 +65,14 @@ def test_the_caller_waits_for_a_clean_up_that_is_under_way(rank, world, use, mon
     model = twins.model._fsdpc_unit.model
     model._cleaning = Watched(model._cleaning, go_on.set)
 
-    def discard(unit, also_unsynced, real=Unit.discard_backward):
+    def discard(bucket, also_unsynced, real=Bucket._discard):
         if threading.current_thread() is device:
             began.set()
             go_on.wait()
-        real(unit, also_unsynced)
+        real(bucket, also_unsynced)
         order.append("device" if threading.current_thread() is device else "caller")
 
-    monkeypatch.setattr(Unit, "discard_backward", discard)
+    monkeypatch.setattr(Bucket, "_discard", discard)
     device = threading.Thread(target=held.clear)
     device.start()
     began.wait()
@@ -100,7 +100,7 @@ def test_a_late_clean_up_leaves_the_next_backward_alone(rank, world, monkeypatch
     twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
     held = fail_and_hold(twins, monkeypatch)
     # The device's thread has this in hand from the moment that it begins to clean up.
-    held.insert(0, twins.model._fsdpc_unit.model._backward)
+    held.insert(0, twins.model._fsdpc_unit.model.backward)
 
     def let_go(*_):
         device = threading.Thread(target=held.pop)

@@ -13,7 +13,6 @@ from ranks import on_ranks
 from torch import nn
 
 from fsdpc import _C, fully_shard, gathered
-from fsdpc._compat.gradients import TORCH
 
 
 @on_ranks(1)
@@ -128,8 +127,8 @@ def test_a_roster_refuses_what_does_not_fit_it():
     shards = (table["weight"],)
     for places in ((table, "weight", None, 1),), ((table, "weight"),), (None,):
         with pytest.raises(TypeError):
-            _C.Roster(shards, places, TORCH)
-    roster = _C.Roster(shards, ((table, "weight", None, 0),), TORCH)
+            _C.Roster(shards, places)
+    roster = _C.Roster(shards, ((table, "weight", None, 0),))
     for error, call in [
         (IndexError, lambda: roster.give_way([])),
         (IndexError, lambda: roster.ready([torch.ones(1)], [])),

@@ -1,4 +1,4 @@
-// A bucket's step, from top to bottom. bucket_setup.c has what comes before.
+// A bucket's gathers and reductions. bucket_setup.c has what comes before.
 #include "core/bucket.h"
 
 #include <stdio.h>
@@ -65,11 +65,14 @@ static void count_reduction(fsdpc_counters *counters, const fsdpc_reduction *job
     }
 }
 
-// ---- Forward
+// ---- Gathering
 
-bool fsdpc_bucket_needs_gather(const fsdpc_bucket *bucket, fsdpc_operation purpose) {
-    // A copy that merely waits for its backward is stale if the shards were written since.
-    return !bucket->gathered || (purpose != FSDPC_GATHER_FOR_BACKWARD && !bucket->kept);
+static bool starts_gathers(const fsdpc_bucket *bucket) {
+    return bucket && fsdpc_bucket_transport(bucket) && fsdpc_bucket_transport(bucket)->start_gather;
+}
+
+bool fsdpc_bucket_overlaps(const fsdpc_bucket *bucket) {
+    return starts_gathers(bucket) || starts_gathers(bucket->neighbours);
 }
 
 bool fsdpc_bucket_is_gathering(const fsdpc_bucket *bucket) {
@@ -80,6 +83,12 @@ fsdpc_bucket *fsdpc_bucket_gatherer(fsdpc_bucket *bucket, fsdpc_operation purpos
     fsdpc_bucket *neighbours = bucket->neighbours;
     return neighbours && neighbours->shards && purpose == FSDPC_GATHER_FOR_BACKWARD ? neighbours
                                                                                     : bucket;
+}
+
+bool fsdpc_bucket_gathers_in_place(fsdpc_bucket *bucket, fsdpc_operation purpose) {
+    const fsdpc_bucket *gatherer = fsdpc_bucket_gatherer(bucket, purpose);
+    const fsdpc_transport *transport = fsdpc_bucket_transport(gatherer);
+    return transport && fsdpc_gathers_in_place(transport, gatherer->plan);
 }
 
 static fsdpc_status launch_gather(fsdpc_bucket *bucket, fsdpc_operation purpose, void *gathered,
@@ -146,33 +155,16 @@ fsdpc_status fsdpc_bucket_finish_gather(fsdpc_bucket *bucket, void *gathered, fs
     return FSDPC_OK;
 }
 
-void fsdpc_bucket_keep(fsdpc_bucket *bucket) { bucket->kept = bucket->due = true; }
-
 void fsdpc_bucket_outdate(fsdpc_bucket *bucket) {
     bucket->gathered = false;
     if (bucket->neighbours)
         drop(&bucket->neighbours->shards);
 }
 
-bool fsdpc_bucket_end_forward(fsdpc_bucket *bucket, fsdpc_forward forward) {
-    fsdpc_reshard reshard = bucket->settings.reshard_after_forward;
-    // The root's backward comes first, so releasing it would only gather it again at once.
-    bool stays = reshard == FSDPC_RESHARD_NEVER ||
-                 (reshard == FSDPC_RESHARD_UNLESS_ROOT && bucket->settings.root);
-    bucket->pins += (forward & FSDPC_HIDDEN_GRAPH) != 0;
-    bucket->awaited |= stays && forward & FSDPC_MARKED_GRAPH;
-    // A bucket that backward need not gather may be reached on some ranks only, and all must
-    // reduce.
-    bucket->due |= forward != FSDPC_NO_GRAPH && (stays || forward != FSDPC_MARKED_GRAPH);
-    bucket->kept |= reshard == FSDPC_RESHARD_NEVER && bucket->gathered;
-    return !stays && !bucket->pins && forward != FSDPC_RECOMPUTED;
-}
-
-fsdpc_status fsdpc_bucket_release_until_backward(fsdpc_bucket *bucket, const void *gathered,
-                                                 fsdpc_error *error) {
+fsdpc_status fsdpc_bucket_release_to_neighbours(fsdpc_bucket *bucket, const void *gathered,
+                                                fsdpc_error *error) {
     fsdpc_bucket *neighbours = bucket->neighbours;
-    bool shares = neighbours && bucket->gathered &&
-                  bucket->settings.reshard_after_forward == FSDPC_RESHARD_TO_NEIGHBOURS;
+    bool shares = neighbours && bucket->gathered;
     FSDPC_TRY(fsdpc_bucket_release(bucket, error));
     if (!shares)
         return FSDPC_OK;
@@ -183,14 +175,18 @@ fsdpc_status fsdpc_bucket_release_until_backward(fsdpc_bucket *bucket, const voi
     return fsdpc_bucket_adopt(neighbours, &share, error);
 }
 
-// ---- Backward
+// ---- Reducing
 
-void fsdpc_bucket_begin_backward(fsdpc_bucket *bucket) {
-    bucket->due = true;
-    bucket->awaited = false;
+static const fsdpc_reduction *open_stage(const fsdpc_bucket *bucket) {
+    return bucket->reduction.plan || !bucket->replicas ? &bucket->reduction
+                                                       : &bucket->replicas->reduction;
 }
 
-void fsdpc_bucket_expect_gradients(fsdpc_bucket *bucket) { bucket->due = true; }
+bool fsdpc_bucket_is_reducing(const fsdpc_bucket *bucket) { return open_stage(bucket)->plan; }
+
+bool fsdpc_bucket_is_in_flight(const fsdpc_bucket *bucket) {
+    return open_stage(bucket)->plan && open_stage(bucket)->flight;
+}
 
 bool fsdpc_bucket_holds_unsynced(const fsdpc_bucket *bucket) {
     return (bucket->gradients && bucket->gradients->unsynced) ||
@@ -204,11 +200,11 @@ void fsdpc_bucket_drop_unsynced(fsdpc_bucket *bucket, int index) {
         fsdpc_bucket_drop_unsynced(bucket->replicas, index);
 }
 
-bool fsdpc_bucket_owes_reduction(const fsdpc_bucket *bucket) {
+bool fsdpc_bucket_would_sync(const fsdpc_bucket *bucket) {
     const fsdpc_gradients *later = bucket->replicas ? bucket->replicas->gradients : NULL;
     bool unsynced =
         bucket->gradients->unsynced || (later && later->unsynced && bucket->settings.all_reduce);
-    return bucket->due || (unsynced && bucket->settings.sync);
+    return unsynced && bucket->settings.sync;
 }
 
 // The factor is applied in the last stage. An earlier one divides only to keep fp16 in range, and
@@ -279,7 +275,7 @@ static fsdpc_status start_stage(fsdpc_bucket *bucket, bool sync, fsdpc_error *er
 
 fsdpc_status fsdpc_bucket_start_reduction(fsdpc_bucket *bucket, const fsdpc_term *arrived,
                                           fsdpc_error *error) {
-    if (bucket->reduction.plan || fsdpc_bucket_last_stage(bucket)->reduction.plan)
+    if (fsdpc_bucket_is_reducing(bucket))
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s is still open", bucket->reduction_label);
     fsdpc_status status = fsdpc_gradients_take(bucket->gradients, bucket->plan, arrived, error);
     if (status != FSDPC_OK || !fsdpc_gradients_are_expected(bucket->gradients))
@@ -348,19 +344,6 @@ fsdpc_status fsdpc_bucket_finish_reduction(fsdpc_bucket *bucket, const fsdpc_ter
     return status;
 }
 
-bool fsdpc_bucket_end_backward(fsdpc_bucket *bucket, bool create_graph, bool spent) {
-    // The graph that such a backward builds reads the parameters, and enters the bucket
-    // unannounced.
-    if (create_graph) {
-        bucket->pins += bucket->gathered && !bucket->pins;
-        return false;
-    }
-    bucket->due = false;
-    bucket->pins -= spent && bucket->pins;
-    bucket->kept |= !bucket->settings.reshard_after_backward && bucket->gathered;
-    return bucket->settings.reshard_after_backward && !bucket->pins && !bucket->awaited;
-}
-
 // ---- Letting go
 
 // Ends an open job without its result. `plan` is the job's, by which it counts as open.
@@ -375,8 +358,8 @@ static fsdpc_status cancel(fsdpc_bucket *bucket, const fsdpc_plan **plan, void *
 }
 
 fsdpc_status fsdpc_bucket_release(fsdpc_bucket *bucket, fsdpc_error *error) {
-    bucket->gathered = bucket->kept = bucket->awaited = false;
-    bucket->pins = 0;
+    bucket->gathered = false;
+    bucket->holds = (fsdpc_holds){0};
     // An open gather may be reading the shards, so it ends first.
     fsdpc_bucket *neighbours = bucket->neighbours;
     fsdpc_status status = neighbours && !bucket->gather.plan
@@ -391,7 +374,6 @@ fsdpc_status fsdpc_bucket_release(fsdpc_bucket *bucket, fsdpc_error *error) {
 }
 
 fsdpc_status fsdpc_bucket_reset(fsdpc_bucket *bucket, bool also_unsynced, fsdpc_error *error) {
-    bucket->due = false;
     drop(&bucket->carried);
     if (also_unsynced && bucket->gradients)
         fsdpc_gradients_drop_unsynced(bucket->gradients);

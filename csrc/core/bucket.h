@@ -1,32 +1,27 @@
-// A bucket: the parameters of one fully_shard call on one mesh, from sharding through gather to
-// reduction.
+// A bucket: a unit's parameters on one mesh, which one gather and one reduction serve.
 //
-// The host reports what happens (a forward ended, a backward ended) and the bucket decides what
-// follows. The gathered copy lies in the host's memory, because autograd keeps views of it while it
-// is freed; so where a function returns "release", the host calls fsdpc_bucket_release and frees
-// it.
+// It moves data, and step.h decides when. The gathered copy lies in the host's memory, because
+// autograd keeps views of it while it is freed.
 #pragma once
 
 #include "core/comm.h"
 #include "core/gradients.h"
 
-typedef enum fsdpc_reshard {
-    FSDPC_RESHARD_UNLESS_ROOT,
-    FSDPC_RESHARD_ALWAYS,
-    FSDPC_RESHARD_NEVER,
-    FSDPC_RESHARD_TO_NEIGHBOURS,
-} fsdpc_reshard;
-
 // The host may change these between its calls.
 typedef struct fsdpc_settings {
-    fsdpc_reshard reshard_after_forward;
-    bool reshard_after_backward;
     bool sync;       // reduce gradients, rather than keep them for a later backward
     bool all_reduce; // the same for the second stage, over the replicas
-    bool root;
+    bool root;       // its few launches in a step are when the host looks at the timeout
     bool unfinished; // leave results in the reduce dtype, because the host does more to them
     bool transient;  // the shards live elsewhere: the host adopts a copy for each gather
 } fsdpc_settings;
+
+// Why a gathered copy stays. The step sets these, and they lapse when the copy is released.
+typedef struct fsdpc_holds {
+    bool kept;    // the user asked for that, so the next forward may trust it
+    bool awaited; // by a backward that will announce itself
+    int pins;     // graphs that may read it without warning
+} fsdpc_holds;
 
 typedef struct fsdpc_bucket fsdpc_bucket;
 struct fsdpc_bucket {
@@ -55,10 +50,7 @@ struct fsdpc_bucket {
     char gather_label[160], reduction_label[160];
 
     bool gathered;
-    bool kept;    // the user asked to keep the gathered copy, so the next forward may trust it
-    bool awaited; // it stays gathered for a backward that will announce itself
-    int pins;     // graphs that may read the gathered copy without warning
-    bool due;     // a backward may yet bring gradients
+    fsdpc_holds holds;
 };
 
 // ---- Setting up. None of these communicates, but a new plan or new shards release the bucket.
@@ -68,8 +60,7 @@ void fsdpc_bucket_init(fsdpc_bucket *, fsdpc_comm *, fsdpc_policy);
 void fsdpc_bucket_clear(fsdpc_bucket *);
 
 // Comes before the name, if at all. Either comm may be NULL. Gradients are also summed over
-// `replicas`. With FSDPC_RESHARD_TO_NEIGHBOURS, `neighbours` share the gathered copy until
-// backward.
+// `replicas`, and `neighbours` can share the gathered copy until backward.
 fsdpc_status fsdpc_bucket_extend(fsdpc_bucket *, fsdpc_comm *replicas, fsdpc_comm *neighbours,
                                  fsdpc_error *);
 
@@ -95,14 +86,19 @@ fsdpc_status fsdpc_bucket_adopt(fsdpc_bucket *, const void *const *shards, fsdpc
 // Whether the optimizer's shards are the ones in the flat buffer. If not, adopt them.
 bool fsdpc_bucket_holds(const fsdpc_bucket *, const void *const *shards);
 
-// ---- Forward
+// ---- Gathering
 
-bool fsdpc_bucket_needs_gather(const fsdpc_bucket *, fsdpc_operation purpose);
 bool fsdpc_bucket_is_gathering(const fsdpc_bucket *);
+
+// Whether a gather can run beside compute.
+bool fsdpc_bucket_overlaps(const fsdpc_bucket *);
 
 // The bucket that would do this gather: the neighbours if they hold a copy, or else the bucket
 // itself.
 fsdpc_bucket *fsdpc_bucket_gatherer(fsdpc_bucket *, fsdpc_operation purpose);
+
+// Whether that one needs the gathered copy's memory from the start.
+bool fsdpc_bucket_gathers_in_place(fsdpc_bucket *, fsdpc_operation purpose);
 
 // Collective. Reads the flat buffer, unless a gather is open already. `gathered` has room for
 // plan->gathered_bytes; it may be NULL here unless the transport gathers in place. If the transport
@@ -116,35 +112,20 @@ fsdpc_status fsdpc_bucket_finish_gather(fsdpc_bucket *, void *gathered, fsdpc_er
 fsdpc_status fsdpc_bucket_prefetch(fsdpc_bucket *, fsdpc_operation purpose, void *gathered,
                                    const char *asker, fsdpc_error *);
 
-// The user asked for the gathered copy.
-void fsdpc_bucket_keep(fsdpc_bucket *);
-
 // The shards were written, so the copy must be gathered again. Whoever held it still does. No
 // gather may be open.
 void fsdpc_bucket_outdate(fsdpc_bucket *);
 
-// What a forward has left behind. The middle two may be combined.
-typedef enum fsdpc_forward {
-    FSDPC_NO_GRAPH = 0,     // no backward will come of it
-    FSDPC_MARKED_GRAPH = 1, // its backward will announce itself
-    FSDPC_HIDDEN_GRAPH = 2, // its backward may come unannounced
-    FSDPC_RECOMPUTED = 4,   // a backward is about to use it
-} fsdpc_forward;
+// Releases the copy, but first gives each neighbour its share, from which backward will gather.
+fsdpc_status fsdpc_bucket_release_to_neighbours(fsdpc_bucket *, const void *gathered,
+                                                fsdpc_error *);
 
-// Returns whether to release.
-bool fsdpc_bucket_end_forward(fsdpc_bucket *, fsdpc_forward);
+// ---- Reducing
 
-// Releases after a forward, but first gives the neighbours their share if the setting asks for it.
-fsdpc_status fsdpc_bucket_release_until_backward(fsdpc_bucket *, const void *gathered,
-                                                 fsdpc_error *);
+bool fsdpc_bucket_is_reducing(const fsdpc_bucket *);
 
-// ---- Backward
-
-// A backward has reached the bucket's outputs.
-void fsdpc_bucket_begin_backward(fsdpc_bucket *);
-
-// A backward has reached the bucket in some other way.
-void fsdpc_bucket_expect_gradients(fsdpc_bucket *);
+// Whether the open stage runs by itself, so that it pays to finish it later.
+bool fsdpc_bucket_is_in_flight(const fsdpc_bucket *);
 
 // Whether either stage has a sum of gradients that no reduction has taken yet.
 bool fsdpc_bucket_holds_unsynced(const fsdpc_bucket *);
@@ -152,8 +133,8 @@ bool fsdpc_bucket_holds_unsynced(const fsdpc_bucket *);
 // Forgets one parameter's part in those sums. No reduction may be open.
 void fsdpc_bucket_drop_unsynced(fsdpc_bucket *, int index);
 
-// Whether a reduction must start before the backward ends, with gradients or without.
-bool fsdpc_bucket_owes_reduction(const fsdpc_bucket *);
+// Whether a reduction would now take such a sum further.
+bool fsdpc_bucket_would_sync(const fsdpc_bucket *);
 
 // Takes each parameter's gradient, whose dtype is none if it has none. Without settings.sync they
 // only join the unsynced sums. Otherwise this is collective, and opens a reduction if there is
@@ -175,10 +156,6 @@ static inline fsdpc_bucket *fsdpc_bucket_last_stage(fsdpc_bucket *bucket) {
 // reduced, and to where.
 fsdpc_status fsdpc_bucket_finish_reduction(fsdpc_bucket *, const fsdpc_term *earlier,
                                            fsdpc_buffer **fresh, fsdpc_error *);
-
-// The bucket's part of a backward has ended or, with `spent`, all of a backward that frees its
-// graph. Returns whether to release.
-bool fsdpc_bucket_end_backward(fsdpc_bucket *, bool create_graph, bool spent);
 
 // ---- Letting go
 

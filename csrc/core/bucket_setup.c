@@ -1,4 +1,4 @@
-// Setting a bucket up: its name, plan and shards. bucket.c has what happens in a step.
+// Setting a bucket up: its name, plan and shards. bucket.c has its gathers and reductions.
 #include "core/bucket.h"
 
 #include <math.h>
@@ -9,10 +9,7 @@ void fsdpc_bucket_init(fsdpc_bucket *bucket, fsdpc_comm *comm, fsdpc_policy poli
     *bucket = (fsdpc_bucket){
         .comm = comm,
         .policy = policy,
-        .settings = {.reshard_after_backward = true,
-                     .sync = true,
-                     .all_reduce = true,
-                     .root = true},
+        .settings = {.sync = true, .all_reduce = true, .root = true},
         .divisor = comm->host.world,
         .predivided = 1,
     };

@@ -24,6 +24,9 @@ int fsdpc_py_dtype(PyObject *name, void *dtype);
 // Zeroed memory for PyMem_Free.
 void *fsdpc_py_array(Py_ssize_t count, size_t size);
 
+// The tp_dealloc of a type whose tp_clear lets go of everything.
+void fsdpc_py_clear_and_free(PyObject *);
+
 // Runs a call into the core, on `device`, without the GIL.
 #define FSDPC_PY_UNLOCKED(device, statement)                                                       \
     do {                                                                                           \
@@ -36,8 +39,6 @@ void *fsdpc_py_array(Py_ssize_t count, size_t size);
 #define FSDPC_PY_METHOD(name, flags) {#name, (PyCFunction)(void (*)(void))name, flags, NULL}
 
 // ---- tensor.c
-
-extern PyMethodDef fsdpc_py_tensor_functions[];
 
 // A contiguous tensor, valid while its object lives and is not changed.
 typedef struct fsdpc_view {
@@ -66,6 +67,13 @@ void fsdpc_py_warm(PyObject *const *tensors, Py_ssize_t count);
 static inline void fsdpc_py_warm_all(PyObject *list_or_tuple) {
     fsdpc_py_warm(PySequence_Fast_ITEMS(list_or_tuple), PySequence_Fast_GET_SIZE(list_or_tuple));
 }
+
+// True only if two lists' tensors are, pair by pair, the same contiguous elements. It never raises.
+bool fsdpc_py_same_memory(PyObject *a, PyObject *b);
+
+// 1 only if each in a tuple is None, or of a type in the set and fit to be read as it lies. It
+// gives -1 if it is interrupted.
+int fsdpc_py_lie_plainly(PyObject *tensors, PyObject *types);
 
 // A DLPack capsule of part of a buffer. It holds a reference to the buffer.
 PyObject *fsdpc_py_export(fsdpc_buffer *, const fsdpc_device *, const fsdpc_view *);
@@ -102,7 +110,7 @@ void fsdpc_py_relock(PyThreadState *);
 // none.
 PyObject *fsdpc_py_tensor_of(const fsdpc_buffer *);
 
-// ---- device.c, comm.c, latch.c, order.c, roster.c, sieve.c, bucket.c
+// ---- The types, and device.c and comm.c
 
 typedef struct fsdpc_py_device {
     PyObject ob_base;
@@ -143,4 +151,5 @@ bool fsdpc_py_claim(bool *busy);
 static inline PyObject *fsdpc_py_none_if(bool ok) { return ok ? Py_NewRef(Py_None) : NULL; }
 
 extern PyTypeObject fsdpc_py_device_type, fsdpc_py_comm_type, fsdpc_py_latch_type,
-    fsdpc_py_order_type, fsdpc_py_roster_type, fsdpc_py_sieve_type, fsdpc_py_bucket_type;
+    fsdpc_py_member_type, fsdpc_py_memory_type, fsdpc_py_model_type, fsdpc_py_spares_type,
+    fsdpc_py_unit_type, fsdpc_py_roster_type, fsdpc_py_sieve_type, fsdpc_py_bucket_type;

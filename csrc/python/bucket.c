@@ -42,8 +42,7 @@ static py_bucket *orphans;
 static void end_jobs(PyObject *object) {
     py_bucket *self = (py_bucket *)object;
     fsdpc_bucket *bucket = &self->bucket;
-    if (!fsdpc_bucket_is_gathering(bucket) && !bucket->reduction.plan &&
-        !fsdpc_bucket_last_stage(bucket)->reduction.plan)
+    if (!fsdpc_bucket_is_gathering(bucket) && !fsdpc_bucket_is_reducing(bucket))
         return;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
@@ -336,7 +335,7 @@ static PyObject *holds(py_bucket *self, PyObject *tensors) {
     return PyBool_FromLong(fsdpc_py_holds(self, tensors));
 }
 
-// ---- Forward
+// ---- Gathering
 
 static int parse_purpose(PyObject *number, void *purpose) {
     long value = PyLong_AsLong(number);
@@ -344,13 +343,6 @@ static int parse_purpose(PyObject *number, void *purpose) {
     if (value < 0 || value > FSDPC_GATHER_FOR_USER)
         PyErr_SetString(PyExc_ValueError, "the purpose must be one of the GATHER_FOR constants");
     return !PyErr_Occurred();
-}
-
-static PyObject *needs_gather(py_bucket *self, PyObject *number) {
-    fsdpc_operation purpose;
-    return parse_purpose(number, &purpose)
-               ? PyBool_FromLong(fsdpc_bucket_needs_gather(&self->bucket, purpose))
-               : NULL;
 }
 
 static bool borrow_gathered(const py_bucket *self, PyObject *tensor, void **data) {
@@ -370,9 +362,7 @@ static PyObject *prefetch(py_bucket *self, PyObject *args) {
     void *data = NULL;
     bool ok =
         PyArg_ParseTuple(args, "O&O|z", parse_purpose, &purpose, &tensor, &asker) && brief(self);
-    const fsdpc_bucket *gatherer = ok ? fsdpc_bucket_gatherer(&self->bucket, purpose) : NULL;
-    const fsdpc_transport *transport = ok ? fsdpc_bucket_transport(gatherer) : NULL;
-    if (transport && fsdpc_gathers_in_place(transport, gatherer->plan))
+    if (ok && fsdpc_bucket_gathers_in_place(&self->bucket, purpose))
         ok = borrow_gathered(self, tensor, &data);
     if (ok)
         WORK(self, ok, fsdpc_bucket_prefetch(&self->bucket, purpose, data, asker, &error));
@@ -387,56 +377,24 @@ static fsdpc_status gather_now(fsdpc_bucket *bucket, fsdpc_operation purpose, vo
     return fsdpc_bucket_finish_gather(bucket, data, error);
 }
 
-// What runs for every bucket and step takes its arguments as an array: a format is slow to parse.
-static bool are_two(Py_ssize_t count) {
-    if (count != 2)
-        PyErr_SetString(PyExc_TypeError, "expected two arguments");
-    return count == 2;
-}
-
+// It runs for every bucket and step, so it takes an array: a format is slow to parse.
 static PyObject *gather(py_bucket *self, PyObject *const *args, Py_ssize_t count) {
     fsdpc_operation purpose;
     void *data;
-    bool ok = are_two(count) && parse_purpose(args[0], &purpose) && brief(self) &&
-              borrow_gathered(self, args[1], &data);
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "expected two arguments");
+    bool ok =
+        parse_purpose(args[0], &purpose) && brief(self) && borrow_gathered(self, args[1], &data);
     if (ok)
         WORK(self, ok, gather_now(&self->bucket, purpose, data, &error));
     return fsdpc_py_none_if(ok);
 }
 
-static PyObject *keep(py_bucket *self, PyObject *unused) {
-    fsdpc_bucket_keep(&self->bucket);
-    Py_RETURN_NONE;
-}
+// ---- Reducing
 
-static PyObject *end_forward(py_bucket *self, PyObject *number) {
-    long forward = PyLong_AsLong(number);
-    if (forward == -1 && PyErr_Occurred())
-        return NULL;
-    return PyBool_FromLong(fsdpc_bucket_end_forward(&self->bucket, (fsdpc_forward)forward));
-}
-
-// ---- Backward
-
-// For the moments at which a step holds most: all its activations, or a bucket's whole gradients.
-static void keep_heap(py_bucket *self) {
+void fsdpc_py_keep_heap(py_bucket *self) {
     if ((self->keeps_heap = !self->bucket.comm->device->stream))
         fsdpc_heap_keep();
-}
-
-static PyObject *begin_backward(py_bucket *self, PyObject *unused) {
-    keep_heap(self);
-    fsdpc_bucket_begin_backward(&self->bucket);
-    Py_RETURN_NONE;
-}
-
-static PyObject *expect_gradients(py_bucket *self, PyObject *unused) {
-    fsdpc_bucket_expect_gradients(&self->bucket);
-    Py_RETURN_NONE;
-}
-
-static PyObject *owes_reduction(py_bucket *self, PyObject *unused) {
-    return PyBool_FromLong(fsdpc_bucket_owes_reduction(&self->bucket));
 }
 
 static bool borrow_gradient(const py_bucket *self, int i, PyObject *tensor, fsdpc_term *term) {
@@ -491,7 +449,7 @@ static PyObject *start_reduction(py_bucket *self, PyObject *tensors) {
         WORK(self, ok, fsdpc_bucket_start_reduction(bucket, gradients, &error));
     if (ok && bucket->reduction.plan && !bucket->reduction.flight)
         Py_XSETREF(self->gradients, Py_NewRef(tensors));
-    keep_heap(self);
+    fsdpc_py_keep_heap(self);
     PyMem_Free(gradients);
     return fsdpc_py_none_if(ok);
 }
@@ -511,7 +469,7 @@ static PyObject *finish_reduction(py_bucket *self, PyObject *tensors) {
     bool ok = earlier != NULL;
     if (ok)
         WORK(self, ok, fsdpc_bucket_finish_reduction(bucket, earlier, &fresh, &error));
-    keep_heap(self);
+    fsdpc_py_keep_heap(self);
     PyObject *list = ok ? PyList_New(0) : NULL;
     fsdpc_py_cutter cutter = {.buffer = fresh, .device = bucket->comm->device};
     for (int i = 0; list && i < bucket->plan->count; i++) {
@@ -528,14 +486,6 @@ static PyObject *finish_reduction(py_bucket *self, PyObject *tensors) {
     return list;
 }
 
-static PyObject *end_backward(py_bucket *self, PyObject *const *args, Py_ssize_t count) {
-    int create_graph = are_two(count) ? PyObject_IsTrue(args[0]) : -1;
-    int spent = create_graph < 0 ? -1 : PyObject_IsTrue(args[1]);
-    if (spent < 0)
-        return NULL;
-    return PyBool_FromLong(fsdpc_bucket_end_backward(&self->bucket, create_graph, spent));
-}
-
 static PyObject *release(py_bucket *self, PyObject *unused) {
     bool ok;
     if (fsdpc_bucket_is_gathering(&self->bucket))
@@ -545,13 +495,13 @@ static PyObject *release(py_bucket *self, PyObject *unused) {
     return fsdpc_py_none_if(ok);
 }
 
-static PyObject *release_until_backward(py_bucket *self, PyObject *tensor) {
+static PyObject *release_to_neighbours(py_bucket *self, PyObject *tensor) {
     if (!self->bucket.neighbours || !self->bucket.gathered)
         return release(self, NULL);
     void *data;
     bool ok = borrow_gathered(self, tensor, &data);
     if (ok)
-        WORK(self, ok, fsdpc_bucket_release_until_backward(&self->bucket, data, &error));
+        WORK(self, ok, fsdpc_bucket_release_to_neighbours(&self->bucket, data, &error));
     return fsdpc_py_none_if(ok);
 }
 
@@ -560,6 +510,17 @@ static PyObject *reset(py_bucket *self, PyObject *args) {
     bool ok = PyArg_ParseTuple(args, "p", &also_unsynced);
     if (ok)
         WORK(self, ok, fsdpc_bucket_reset(&self->bucket, also_unsynced, &error));
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *drop_unsynced(py_bucket *self, PyObject *args) {
+    int index;
+    bool ok = PyArg_ParseTuple(args, "i", &index) && claim(self);
+    if (ok) {
+        if (index >= 0 && !fsdpc_bucket_is_reducing(&self->bucket))
+            fsdpc_bucket_drop_unsynced(&self->bucket, index);
+        unclaim(self);
+    }
     return fsdpc_py_none_if(ok);
 }
 
@@ -576,38 +537,23 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(plan, METH_VARARGS),
     FSDPC_PY_METHOD(adopt, METH_O),
     FSDPC_PY_METHOD(holds, METH_O),
-    FSDPC_PY_METHOD(needs_gather, METH_O),
     FSDPC_PY_METHOD(prefetch, METH_VARARGS),
     FSDPC_PY_METHOD(gather, METH_FASTCALL),
-    FSDPC_PY_METHOD(keep, METH_NOARGS),
-    FSDPC_PY_METHOD(end_forward, METH_O),
-    FSDPC_PY_METHOD(begin_backward, METH_NOARGS),
-    FSDPC_PY_METHOD(expect_gradients, METH_NOARGS),
-    FSDPC_PY_METHOD(owes_reduction, METH_NOARGS),
     FSDPC_PY_METHOD(start_reduction, METH_O),
     FSDPC_PY_METHOD(pass_to_replicas, METH_NOARGS),
     FSDPC_PY_METHOD(finish_reduction, METH_O),
-    FSDPC_PY_METHOD(end_backward, METH_FASTCALL),
     FSDPC_PY_METHOD(release, METH_NOARGS),
-    FSDPC_PY_METHOD(release_until_backward, METH_O),
+    FSDPC_PY_METHOD(release_to_neighbours, METH_O),
     FSDPC_PY_METHOD(reset, METH_VARARGS),
+    FSDPC_PY_METHOD(drop_unsynced, METH_VARARGS),
     FSDPC_PY_METHOD(forget_arrivals, METH_NOARGS),
     {0},
 };
 
-#define SETTING(name, type) {#name, type, offsetof(py_bucket, bucket.settings.name), 0, NULL}
-_Static_assert(sizeof(fsdpc_reshard) == sizeof(int) && sizeof(bool) == sizeof(char),
-               "the settings must have the sizes that Python's members assume");
+#define SETTING(name) {#name, T_BOOL, offsetof(py_bucket, bucket.settings.name), 0, NULL}
 
 static PyMemberDef members[] = {
-    SETTING(reshard_after_forward, T_INT),
-    SETTING(reshard_after_backward, T_BOOL),
-    SETTING(sync, T_BOOL),
-    SETTING(all_reduce, T_BOOL),
-    SETTING(root, T_BOOL),
-    SETTING(unfinished, T_BOOL),
-    SETTING(transient, T_BOOL),
-    {0},
+    SETTING(sync), SETTING(all_reduce), SETTING(root), SETTING(unfinished), SETTING(transient), {0},
 };
 
 PyTypeObject fsdpc_py_bucket_type = {

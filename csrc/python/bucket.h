@@ -21,4 +21,7 @@ typedef struct py_bucket {
 // Whether a tuple of tensors are the shards in the bucket's flat buffer. It never raises.
 bool fsdpc_py_holds(const py_bucket *, PyObject *tensors);
 
+// For the moments at which a step holds most: all its activations, or a bucket's whole gradients.
+void fsdpc_py_keep_heap(py_bucket *);
+
 extern PyGetSetDef fsdpc_py_bucket_properties[];

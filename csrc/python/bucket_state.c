@@ -15,39 +15,11 @@ static bool is_busy(fsdpc_bucket *bucket) {
     return busy;
 }
 
-static bool is_wanted(fsdpc_bucket *bucket) { return bucket->kept || bucket->awaited; }
-
 static bool is_unsynced(fsdpc_bucket *bucket) { return fsdpc_bucket_holds_unsynced(bucket); }
 
-static bool is_reducing(fsdpc_bucket *bucket) {
-    return bucket->reduction.plan || fsdpc_bucket_last_stage(bucket)->reduction.plan;
-}
+static bool is_reducing(fsdpc_bucket *bucket) { return fsdpc_bucket_is_reducing(bucket); }
 
-static bool is_in_flight(fsdpc_bucket *bucket) {
-    const fsdpc_reduction *job =
-        bucket->reduction.plan ? &bucket->reduction : &fsdpc_bucket_last_stage(bucket)->reduction;
-    return job->plan && job->flight;
-}
-
-static bool is_before_replicas(fsdpc_bucket *bucket) {
-    return bucket->replicas && bucket->reduction.plan;
-}
-
-static const fsdpc_transport *transport_of(const fsdpc_bucket *bucket) {
-    static const fsdpc_transport none = {0};
-    return bucket && fsdpc_bucket_transport(bucket) ? fsdpc_bucket_transport(bucket) : &none;
-}
-
-static bool is_overlapping(fsdpc_bucket *bucket) {
-    return transport_of(bucket)->start_gather || transport_of(bucket->neighbours)->start_gather;
-}
-
-static bool is_gathered_in_place(fsdpc_bucket *bucket) {
-    const fsdpc_bucket *neighbours = bucket->neighbours;
-    return fsdpc_gathers_in_place(transport_of(bucket), bucket->plan) ||
-           (neighbours && neighbours->shards &&
-            fsdpc_gathers_in_place(transport_of(neighbours), neighbours->plan));
-}
+static bool is_in_flight(fsdpc_bucket *bucket) { return fsdpc_bucket_is_in_flight(bucket); }
 
 typedef struct question {
     bool (*ask)(fsdpc_bucket *);
@@ -119,12 +91,8 @@ PyGetSetDef fsdpc_py_bucket_properties[] = {
     PROPERTY(gathered),
     PROPERTY(gathering),
     PROPERTY(busy),
-    PROPERTY(wanted),
     PROPERTY(unsynced),
     PROPERTY(reducing),
     PROPERTY(in_flight),
-    PROPERTY(before_replicas),
-    PROPERTY(overlapping),
-    PROPERTY(gathered_in_place),
     {0},
 };

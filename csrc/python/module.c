@@ -1,5 +1,5 @@
 // The extension module, and the one place where a status becomes an exception.
-#include "python/binding.h"
+#include "python/step.h"
 
 #include "core/bucket.h"
 #include "cpu/cpu.h"
@@ -98,6 +98,15 @@ static PyObject *cpu_variants(PyObject *module, PyObject *unused) {
     return names;
 }
 
+void fsdpc_py_clear_and_free(PyObject *self) {
+    PyObject_GC_UnTrack(self);
+    PyTypeObject *ours = Py_TYPE(self);
+    while (ours->tp_dealloc != fsdpc_py_clear_and_free)
+        ours = ours->tp_base;
+    ours->tp_clear(self);
+    Py_TYPE(self)->tp_free(self);
+}
+
 static PyMethodDef functions[] = {FSDPC_PY_METHOD(cpu_variants, METH_NOARGS), {0}};
 
 static PyModuleDef definition = {
@@ -113,9 +122,10 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && TYPE(device) && TYPE(comm) && TYPE(latch) && TYPE(order) && TYPE(roster) &&
-        TYPE(sieve) && TYPE(bucket) && fsdpc_py_add_arrays(module) &&
-        PyModule_AddFunctions(module, fsdpc_py_tensor_functions) == 0 &&
+    if (module && TYPE(device) && TYPE(comm) && TYPE(latch) && TYPE(member) && TYPE(memory) &&
+        TYPE(model) && TYPE(spares) && TYPE(unit) && TYPE(roster) && TYPE(sieve) && TYPE(bucket) &&
+        fsdpc_py_add_arrays(module) &&
+        PyModule_AddFunctions(module, fsdpc_py_torch_functions) == 0 &&
         PyModule_AddFunctions(module, fsdpc_py_cuda_functions) == 0 && CONSTANT(SETUP_LANE) &&
         CONSTANT(HEADER_LANE) && CONSTANT(GRADIENT_LANE) && CONSTANT(PATTERN_ALL_GATHER) &&
         CONSTANT(PATTERN_REDUCE_SCATTER) && CONSTANT(PATTERN_ALL_REDUCE) &&
@@ -123,7 +133,8 @@ PyMODINIT_FUNC PyInit__C(void) {
         CONSTANT(GATHER_FOR_BACKWARD) && CONSTANT(GATHER_FOR_USER) &&
         CONSTANT(RESHARD_UNLESS_ROOT) && CONSTANT(RESHARD_ALWAYS) && CONSTANT(RESHARD_NEVER) &&
         CONSTANT(RESHARD_TO_NEIGHBOURS) && CONSTANT(NO_GRAPH) && CONSTANT(MARKED_GRAPH) &&
-        CONSTANT(HIDDEN_GRAPH) && CONSTANT(RECOMPUTED) &&
+        CONSTANT(HIDDEN_GRAPH) && CONSTANT(SHARDS) && CONSTANT(SHOWN) && CONSTANT(LENT) &&
+        CONSTANT(LENT_OPENLY) && CONSTANT(VISITS) && CONSTANT(FIRST) && CONSTANT(LEADS) &&
         PyModule_AddStringConstant(module, "OUT_OF_STEP", FSDPC_OUT_OF_STEP) == 0)
         return module;
     Py_XDECREF(module);

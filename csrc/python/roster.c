@@ -4,15 +4,13 @@
 //
 // Any call into Python may change a list, so their items are fetched afresh and owned.
 #include "python/bucket.h"
+#include "python/torch.h"
 
 // Where a module holds a shard. `put` is None, or what must be called to change that.
 typedef struct place {
     PyObject *table, *key, *put;
     Py_ssize_t index;
 } place;
-
-// What _compat lends: see `TORCH` there.
-enum { QUIET, DTENSOR, WRAP, LOCAL, SPEC, BASE, HOOKS, VERSION, WATCH, TORCH_ITEMS };
 
 // Version counters: of a shard and its local tensor at the last gather, and of its gathered
 // parameter when the modules got that.
@@ -22,28 +20,11 @@ typedef struct versions {
 
 typedef struct roster {
     PyVarObject ob_base;
-    PyObject *shards, *torch, *given; // tuples; the last keeps the places' objects alive
-    PyObject *grad_dtypes;            // of the shards, when the roster was made
-    versions *noted;                  // for each shard
+    PyObject *shards, *given; // tuples; the second keeps the places' objects alive
+    PyObject *grad_dtypes;    // of the shards, when the roster was made
+    versions *noted;          // for each shard
     place places[];
 } roster;
-
-static struct {
-    PyObject *requires_grad, *grad, *grad_dtype, *enter, *exit, *keywords;
-} names;
-
-static bool make_names(void) {
-    return names.keywords || ((names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
-                              (names.grad = PyUnicode_InternFromString("grad")) &&
-                              (names.grad_dtype = PyUnicode_InternFromString("grad_dtype")) &&
-                              (names.enter = PyUnicode_InternFromString("__enter__")) &&
-                              (names.exit = PyUnicode_InternFromString("__exit__")) &&
-                              (names.keywords = PyTuple_Pack(1, names.requires_grad)));
-}
-
-static PyObject *from_torch(const roster *self, int item) {
-    return PyTuple_GET_ITEM(self->torch, item);
-}
 
 static Py_ssize_t count_of(const roster *self) { return PyTuple_GET_SIZE(self->shards); }
 
@@ -51,55 +32,29 @@ static PyObject *shard_of(const roster *self, Py_ssize_t index) {
     return PyTuple_GET_ITEM(self->shards, index);
 }
 
-// Takes over `result`, and says whether there was one.
-static bool succeeded(PyObject *result) {
-    Py_XDECREF(result);
-    return result != NULL;
-}
-
 static PyObject *item_of(PyObject *list, Py_ssize_t index) {
     return Py_XNewRef(PyList_GetItem(list, index));
 }
 
-// Between these two, a DTensor's attributes are read without its __torch_function__.
-static PyObject *begin_quiet(const roster *self) {
-    PyObject *context = PyObject_CallNoArgs(from_torch(self, QUIET));
-    if (context && !succeeded(PyObject_CallMethodNoArgs(context, names.enter)))
-        Py_CLEAR(context);
-    return context;
-}
-
-static bool end_quiet(PyObject *context) {
-    if (!context)
-        return false;
-    PyObject *type, *value, *traceback, *args[] = {context, Py_None, Py_None, Py_None};
-    PyErr_Fetch(&type, &value, &traceback);
-    bool ok = succeeded(PyObject_VectorcallMethod(names.exit, args, 4, NULL));
-    Py_DECREF(context);
-    if (type)
-        PyErr_Restore(type, value, traceback);
-    return ok && !type;
-}
-
 // A tuple of one attribute of every shard.
 static PyObject *read_each(const roster *self, PyObject *name) {
-    PyObject *found = PyTuple_New(count_of(self)), *quiet = found ? begin_quiet(self) : NULL;
+    PyObject *found = PyTuple_New(count_of(self)), *quiet = found ? fsdpc_py_begin_quiet() : NULL;
     bool ok = quiet != NULL;
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
         PyObject *value = PyObject_GetAttr(shard_of(self, i), name);
         PyTuple_SET_ITEM(found, i, value);
         ok = value != NULL;
     }
-    if (!end_quiet(quiet))
+    if (!fsdpc_py_end_quiet(quiet))
         Py_CLEAR(found);
     return found;
 }
 
 // An inference tensor has no counter.
-static long long version_of(const roster *self, PyObject *tensor) {
-    PyObject *number = PyObject_GenericGetAttr(tensor, from_torch(self, VERSION));
+static long long version_of(PyObject *tensor) {
+    PyObject *number = PyObject_GenericGetAttr(tensor, NAME(_version));
     long long version = number ? PyLong_AsLongLong(number) : 0;
-    if (!succeeded(number))
+    if (!fsdpc_py_done(number))
         PyErr_Clear();
     return version;
 }
@@ -118,12 +73,12 @@ static int holds(const place *at, PyObject *value) {
         return 0;
     }
     bool same = found == value;
-    return succeeded(found) ? same : -1;
+    return fsdpc_py_done(found) ? same : -1;
 }
 
 static bool put(const place *at, PyObject *value) {
     return at->put == Py_None ? PyObject_SetItem(at->table, at->key, value) == 0
-                              : succeeded(PyObject_CallOneArg(at->put, value));
+                              : fsdpc_py_done(PyObject_CallOneArg(at->put, value));
 }
 
 static PyObject *is_in_place(roster *self, PyObject *unused) {
@@ -135,36 +90,36 @@ static PyObject *is_in_place(roster *self, PyObject *unused) {
 }
 
 static int is_trainable(PyObject *tensor) {
-    PyObject *flag = PyObject_GenericGetAttr(tensor, names.requires_grad);
+    PyObject *flag = PyObject_GenericGetAttr(tensor, NAME(requires_grad));
     bool set = flag == Py_True;
-    return succeeded(flag) ? set : -1;
+    return fsdpc_py_done(flag) ? set : -1;
 }
 
 static bool set_trainable(PyObject *tensor, bool flag) {
-    return PyObject_GenericSetAttr(tensor, names.requires_grad, flag ? Py_True : Py_False) == 0;
+    return PyObject_GenericSetAttr(tensor, NAME(requires_grad), flag ? Py_True : Py_False) == 0;
 }
 
 static bool keeps_grad_dtype(const roster *self, Py_ssize_t index) {
-    PyObject *dtype = PyObject_GetAttr(shard_of(self, index), names.grad_dtype);
+    PyObject *dtype = PyObject_GetAttr(shard_of(self, index), NAME(grad_dtype));
     bool same = dtype == PyTuple_GET_ITEM(self->grad_dtypes, index);
-    return succeeded(dtype) && same;
+    return fsdpc_py_done(dtype) && same;
 }
 
 static PyObject *is_as_planned(roster *self, PyObject *object) {
     py_bucket *core = as_bucket(object);
     if (!core)
         return NULL;
-    PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? begin_quiet(self) : NULL;
+    PyObject *locals = PyTuple_New(count_of(self)), *quiet = locals ? fsdpc_py_begin_quiet() : NULL;
     bool same = quiet != NULL;
     for (Py_ssize_t i = 0; same && i < count_of(self); i++) {
-        PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
+        PyObject *local = PyObject_GetAttr(shard_of(self, i), NAME(_local_tensor));
         PyTuple_SET_ITEM(locals, i, local);
         int trainable = local ? is_trainable(shard_of(self, i)) : -1;
         const fsdpc_plan *plan = core->bucket.plan;
         same = plan->count == count_of(self) && trainable == plan->params[i].spec.trainable &&
                keeps_grad_dtype(self, i);
     }
-    bool ok = end_quiet(quiet);
+    bool ok = fsdpc_py_end_quiet(quiet);
     if (ok && same)
         fsdpc_py_warm_all(locals);
     same = ok && same && (core->bucket.settings.transient || fsdpc_py_holds(core, locals));
@@ -191,16 +146,16 @@ static bool append_lazily(PyObject **list, PyObject *item) {
 }
 
 static PyObject *note_writes(roster *self, PyObject *leaves) {
-    PyObject *quiet = are_lists(&leaves, 1, 1) ? begin_quiet(self) : NULL;
+    PyObject *quiet = are_lists(&leaves, 1, 1) ? fsdpc_py_begin_quiet() : NULL;
     PyObject *overtaken = Py_NewRef(Py_None);
     bool ok = quiet != NULL;
     fsdpc_py_warm_all(self->shards);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
-        PyObject *local = PyObject_GetAttr(shard_of(self, i), from_torch(self, LOCAL));
+        PyObject *local = PyObject_GetAttr(shard_of(self, i), NAME(_local_tensor));
         versions *noted = &self->noted[i], now = {0, 0, noted->leaf};
         if ((ok = local != NULL)) {
-            now.shard = version_of(self, shard_of(self, i));
-            now.local = version_of(self, local);
+            now.shard = version_of(shard_of(self, i));
+            now.local = version_of(local);
         }
         bool openly = now.shard != noted->shard && i < PyList_GET_SIZE(leaves);
         if (ok && (now.shard != noted->shard || now.local != noted->local))
@@ -209,7 +164,7 @@ static PyObject *note_writes(roster *self, PyObject *leaves) {
             *noted = now;
         Py_XDECREF(local);
     }
-    if (!end_quiet(quiet))
+    if (!fsdpc_py_end_quiet(quiet))
         Py_CLEAR(overtaken);
     return overtaken;
 }
@@ -250,17 +205,17 @@ static bool exchange(roster *self, PyObject *leaves, bool to_leaves) {
 }
 
 static PyObject *ready(roster *self, PyObject *const *args, Py_ssize_t count) {
-    PyObject *quiet = are_lists(args, count, 2) ? begin_quiet(self) : NULL;
+    PyObject *quiet = are_lists(args, count, 2) ? fsdpc_py_begin_quiet() : NULL;
     bool ok = quiet != NULL;
     if (ok)
         fsdpc_py_warm_all(args[0]);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
         PyObject *leaf = item_of(args[0], i);
         if ((ok = leaf && reconcile(self, i, leaf, args[1], false)))
-            self->noted[i].leaf = version_of(self, leaf);
+            self->noted[i].leaf = version_of(leaf);
         Py_XDECREF(leaf);
     }
-    return fsdpc_py_none_if(end_quiet(quiet));
+    return fsdpc_py_none_if(fsdpc_py_end_quiet(quiet));
 }
 
 static PyObject *give_way(roster *self, PyObject *leaves) {
@@ -269,18 +224,18 @@ static PyObject *give_way(roster *self, PyObject *leaves) {
 
 static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *written = Py_NewRef(Py_None);
-    PyObject *quiet = are_lists(args, count, 2) ? begin_quiet(self) : NULL;
+    PyObject *quiet = are_lists(args, count, 2) ? fsdpc_py_begin_quiet() : NULL;
     bool ok = quiet != NULL;
     if (ok)
         fsdpc_py_warm_all(args[0]);
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
         PyObject *leaf = item_of(args[0], i);
         ok = leaf && reconcile(self, i, leaf, args[1], true);
-        if (ok && version_of(self, leaf) != self->noted[i].leaf)
+        if (ok && version_of(leaf) != self->noted[i].leaf)
             ok = append_lazily(&written, leaf);
         Py_XDECREF(leaf);
     }
-    if (!end_quiet(quiet) || !exchange(self, args[0], false))
+    if (!fsdpc_py_end_quiet(quiet) || !exchange(self, args[0], false))
         Py_CLEAR(written);
     return written;
 }
@@ -289,71 +244,49 @@ static PyObject *come_back(roster *self, PyObject *const *args, Py_ssize_t count
 
 static PyObject *take_gradients(roster *self, PyObject *leaves) {
     PyObject *gradients = are_lists(&leaves, 1, 1) ? PyTuple_New(PyList_GET_SIZE(leaves)) : NULL;
-    PyObject *quiet = gradients ? begin_quiet(self) : NULL;
+    PyObject *quiet = gradients ? fsdpc_py_begin_quiet() : NULL;
     bool ok = quiet != NULL;
     for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(gradients); i++) {
         PyObject *leaf = item_of(leaves, i);
-        PyObject *gradient = leaf ? PyObject_GenericGetAttr(leaf, names.grad) : NULL;
+        PyObject *gradient = leaf ? PyObject_GenericGetAttr(leaf, NAME(grad)) : NULL;
         PyTuple_SET_ITEM(gradients, i, gradient);
-        ok = gradient && PyObject_GenericSetAttr(leaf, names.grad, Py_None) == 0;
+        ok = gradient && PyObject_GenericSetAttr(leaf, NAME(grad), Py_None) == 0;
         Py_XDECREF(leaf);
     }
-    if (!end_quiet(quiet))
+    if (!fsdpc_py_end_quiet(quiet))
         Py_CLEAR(gradients);
     return gradients;
 }
 
-static PyObject *drop_unsynced(roster *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "expected a Bucket and an index");
-    py_bucket *core = as_bucket(args[0]);
-    Py_ssize_t index = core ? index_of(self, args[1]) : -1;
-    bool ok = index >= 0 && fsdpc_py_claim(&core->comms[0]->busy);
-    if (ok) {
-        if (!core->bucket.reduction.plan && !fsdpc_bucket_last_stage(&core->bucket)->reduction.plan)
-            fsdpc_bucket_drop_unsynced(&core->bucket, (int)index);
-        core->comms[0]->busy = false;
-    }
-    return fsdpc_py_none_if(ok);
-}
-
-static PyObject *outdate(roster *self, PyObject *object) {
-    py_bucket *core = as_bucket(object);
-    if (core && !fsdpc_bucket_is_gathering(&core->bucket))
-        fsdpc_bucket_outdate(&core->bucket);
-    return fsdpc_py_none_if(core != NULL);
-}
-
 static PyObject *gradients(roster *self, PyObject *unused) {
-    PyObject *found = read_each(self, names.grad);
+    PyObject *found = read_each(self, NAME(grad));
     for (Py_ssize_t i = 0; found && i < count_of(self); i++)
         if (PyTuple_GET_ITEM(found, i) != Py_None)
             return found;
-    return fsdpc_py_none_if(succeeded(found));
+    return fsdpc_py_none_if(fsdpc_py_done(found));
 }
 
 // A DTensor takes on its local tensor's offset, and torch cannot save or copy one that has an
 // offset. So a view is put in afterwards.
-static PyObject *wrap(roster *self, PyObject *local, bool may_be_view, PyObject *spec) {
-    PyObject *base =
-        may_be_view ? PyObject_GetAttr(local, from_torch(self, BASE)) : Py_NewRef(Py_None);
-    PyObject *args[] = {from_torch(self, DTENSOR), base == Py_None ? local : base, spec, Py_False};
+static PyObject *wrap(PyObject *local, bool may_be_view, PyObject *spec) {
+    PyObject *base = may_be_view ? PyObject_GetAttr(local, NAME(_base)) : Py_NewRef(Py_None);
+    PyObject *args[] = {fsdpc_py_torch.dtensor, base == Py_None ? local : base, spec, Py_False};
     PyObject *wrapped =
-        base ? PyObject_Vectorcall(from_torch(self, WRAP), args, 3, names.keywords) : NULL;
-    if (wrapped && base != Py_None &&
-        PyObject_SetAttr(wrapped, from_torch(self, LOCAL), local) != 0)
+        base ? PyObject_Vectorcall(fsdpc_py_torch.wrap, args, 3, fsdpc_py_torch.wrap_keywords)
+             : NULL;
+    if (wrapped && base != Py_None && PyObject_SetAttr(wrapped, NAME(_local_tensor), local) != 0)
         Py_CLEAR(wrapped);
     Py_XDECREF(base);
     return wrapped;
 }
 
-static bool set_gradient(roster *self, PyObject *shard, PyObject *result) {
-    PyObject *local = fsdpc_py_import(result, from_torch(self, DTENSOR));
-    PyObject *spec = local ? PyObject_GetAttr(shard, from_torch(self, SPEC)) : NULL;
-    PyObject *wrapped = spec ? wrap(self, local, local == result, spec) : NULL;
-    PyObject *watch = wrapped ? PyObject_GetAttr(shard, from_torch(self, WATCH)) : NULL;
-    bool ok = watch && PyObject_SetAttr(wrapped, from_torch(self, WATCH), watch) == 0 &&
-              PyObject_SetAttr(shard, names.grad, wrapped) == 0;
+static bool set_gradient(PyObject *shard, PyObject *result) {
+    PyObject *local = fsdpc_py_import(result, fsdpc_py_torch.dtensor);
+    PyObject *spec = local ? PyObject_GetAttr(shard, NAME(_spec)) : NULL;
+    PyObject *wrapped = spec ? wrap(local, local == result, spec) : NULL;
+    PyObject *watch = wrapped ? PyObject_GetAttr(shard, NAME(__torch_function__)) : NULL;
+    bool ok = watch && PyObject_SetAttr(wrapped, NAME(__torch_function__), watch) == 0 &&
+              PyObject_SetAttr(shard, NAME(grad), wrapped) == 0;
     Py_XDECREF(watch);
     Py_XDECREF(wrapped);
     Py_XDECREF(spec);
@@ -370,23 +303,23 @@ static bool deliver_one(roster *self, PyObject *pair, PyObject *hooked) {
         return false;
     }
     PyObject *shard = shard_of(self, index), *result = PyTuple_GET_ITEM(pair, 1);
-    if (result != Py_None && !set_gradient(self, shard, result))
+    if (result != Py_None && !set_gradient(shard, result))
         return false;
-    PyObject *hooks = PyObject_GetAttr(shard, from_torch(self, HOOKS));
+    PyObject *hooks = PyObject_GetAttr(shard, NAME(_post_accumulate_grad_hooks));
     bool has_none = hooks == Py_None;
-    return succeeded(hooks) && (has_none || PyList_Append(hooked, shard) == 0);
+    return fsdpc_py_done(hooks) && (has_none || PyList_Append(hooked, shard) == 0);
 }
 
 static PyObject *deliver(roster *self, PyObject *reduced) {
     PyObject *hooked = are_lists(&reduced, 1, 1) ? PyList_New(0) : NULL;
-    PyObject *quiet = hooked ? begin_quiet(self) : NULL;
+    PyObject *quiet = hooked ? fsdpc_py_begin_quiet() : NULL;
     bool ok = quiet != NULL;
     for (Py_ssize_t i = 0; ok && i < PyList_GET_SIZE(reduced); i++) {
         PyObject *pair = item_of(reduced, i);
         ok = deliver_one(self, pair, hooked);
         Py_DECREF(pair);
     }
-    if (!end_quiet(quiet))
+    if (!fsdpc_py_end_quiet(quiet))
         Py_CLEAR(hooked);
     return hooked;
 }
@@ -394,21 +327,20 @@ static PyObject *deliver(roster *self, PyObject *reduced) {
 // ---- The type
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *shards, *given, *torch;
-    if (!make_names() || !PyArg_ParseTuple(args, "O!O!O!", &PyTuple_Type, &shards, &PyTuple_Type,
-                                           &given, &PyTuple_Type, &torch))
+    PyObject *shards, *given;
+    if (!fsdpc_py_has_torch() ||
+        !PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &shards, &PyTuple_Type, &given))
         return NULL;
     roster *self = (roster *)type->tp_alloc(type, PyTuple_GET_SIZE(given));
     if (!self)
         return NULL;
     self->shards = Py_NewRef(shards);
     self->given = Py_NewRef(given);
-    self->torch = Py_NewRef(torch);
     if (!(self->noted = fsdpc_py_array((int)count_of(self), sizeof *self->noted))) {
         Py_DECREF(self);
         return NULL;
     }
-    bool ok = PyTuple_GET_SIZE(torch) == TORCH_ITEMS;
+    bool ok = true;
     for (Py_ssize_t i = 0; ok && i < Py_SIZE(self); i++) {
         place *at = &self->places[i];
         PyObject *item = PyTuple_GET_ITEM(given, i);
@@ -417,8 +349,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
              at->index >= 0 && at->index < count_of(self);
     }
     if (!ok)
-        PyErr_SetString(PyExc_TypeError, "expected shards, their places, and torch's parts");
-    if (!ok || !(self->grad_dtypes = read_each(self, names.grad_dtype)))
+        PyErr_SetString(PyExc_TypeError, "expected shards and their places");
+    if (!ok || !(self->grad_dtypes = read_each(self, NAME(grad_dtype))))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -428,7 +360,6 @@ static int traverse(PyObject *object, visitproc visit, void *arg) {
     roster *self = (roster *)object;
     Py_VISIT(self->shards);
     Py_VISIT(self->given);
-    Py_VISIT(self->torch);
     Py_VISIT(self->grad_dtypes);
     return 0;
 }
@@ -438,7 +369,6 @@ static void destroy(PyObject *object) {
     PyObject_GC_UnTrack(object);
     Py_XDECREF(self->shards);
     Py_XDECREF(self->given);
-    Py_XDECREF(self->torch);
     Py_XDECREF(self->grad_dtypes);
     PyMem_Free(self->noted);
     Py_TYPE(object)->tp_free(object);
@@ -449,8 +379,6 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(is_as_planned, METH_O),
     FSDPC_PY_METHOD(note_writes, METH_O),
     FSDPC_PY_METHOD(noted, METH_O),
-    FSDPC_PY_METHOD(outdate, METH_O),
-    FSDPC_PY_METHOD(drop_unsynced, METH_FASTCALL),
     FSDPC_PY_METHOD(ready, METH_FASTCALL),
     FSDPC_PY_METHOD(give_way, METH_O),
     FSDPC_PY_METHOD(come_back, METH_FASTCALL),

@@ -149,16 +149,15 @@ static bool is_same_memory(PyObject *first, PyObject *second) {
     return same && is_contiguous(&a) && is_contiguous(&b);
 }
 
-static PyObject *same_memory(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected two lists of tensors");
-    PyObject *a = args[0], *b = args[1];
+bool fsdpc_py_same_memory(PyObject *a, PyObject *b) {
+    if (!PyList_Check(a) || !PyList_Check(b))
+        return false;
     fsdpc_py_warm_all(a);
     fsdpc_py_warm_all(b);
     bool same = PyList_GET_SIZE(a) == PyList_GET_SIZE(b);
     for (Py_ssize_t i = 0; same && i < PyList_GET_SIZE(a) && i < PyList_GET_SIZE(b); i++)
         same = is_same_memory(PyList_GET_ITEM(a, i), PyList_GET_ITEM(b, i));
-    return PyBool_FromLong(same);
+    return same;
 }
 
 // A view of freed storage exports its offset as if that were an address.
@@ -170,27 +169,20 @@ static bool lies_plainly(PyObject *tensor) {
            answers_zero(tensor, "storage_offset", &offset);
 }
 
-static PyObject *lie_plainly(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyTuple_Check(args[0]) || !PyAnySet_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple of tensors and a set of types");
-    bool all = true;
-    fsdpc_py_warm_all(args[0]);
-    for (Py_ssize_t i = 0; all && i < PyTuple_GET_SIZE(args[0]); i++) {
-        PyObject *tensor = PyTuple_GET_ITEM(args[0], i);
+int fsdpc_py_lie_plainly(PyObject *tensors, PyObject *types) {
+    bool all = PyTuple_Check(tensors);
+    if (all)
+        fsdpc_py_warm_all(tensors);
+    for (Py_ssize_t i = 0; all && i < PyTuple_GET_SIZE(tensors); i++) {
+        PyObject *tensor = PyTuple_GET_ITEM(tensors, i);
         all = tensor == Py_None ||
-              (PySet_Contains(args[1], (PyObject *)Py_TYPE(tensor)) == 1 && lies_plainly(tensor));
+              (PySet_Contains(types, (PyObject *)Py_TYPE(tensor)) == 1 && lies_plainly(tensor));
     }
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
-        return NULL;
+        return -1;
     PyErr_Clear(); // such as torch's refusal to describe a sparse tensor
-    return PyBool_FromLong(all);
+    return all;
 }
-
-PyMethodDef fsdpc_py_tensor_functions[] = {
-    FSDPC_PY_METHOD(same_memory, METH_FASTCALL),
-    FSDPC_PY_METHOD(lie_plainly, METH_FASTCALL),
-    {0},
-};
 
 // ---- Out
 

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,8 @@ from fsdpc._comm import nccl
 from fsdpc._comm.c10d import Fabric, Peers
 from fsdpc._comm.selfcheck import check_transport
 from fsdpc._compat import devices
-from fsdpc._params.storage import Spares
+from fsdpc._compat.engine import spares_for
 from fsdpc._settings import transport_settings
-from fsdpc._units.roots import Roots
 
 # Below this, starting a thread for a gather costs a good part of what the gather does.
 _WORTH_A_THREAD = 2 << 20
@@ -31,8 +31,8 @@ class Comm:
         self.peers = peers = Peers(group, device)
         self.rank, self.world = peers.rank, peers.world
         self.core = _C.Comm(self.kernels, self.rank, peers.names, peers.exchange, peers.timeout)
-        self.spares = Spares(devices.recycles_memory(device))
-        self.roots = Roots()
+        self.spares = spares_for(device)
+        self.before_connect: Callable[[], None] = lambda: None
         self._checked = False
 
     @property
@@ -53,7 +53,7 @@ class Comm:
 
     def connect(self) -> None:
         """Open the transport and check it, unless that is done. Collective the first time."""
-        self.roots.settle()
+        self.before_connect()
         if self._checked:
             return
         if self.core.transport is None:

@@ -1,24 +1,9 @@
-"""What `_C.Roster` needs of torch to read a group's shards and hand them their gradients."""
+"""Torch's private parts of gradients' hooks, and of custom functions."""
 
 from collections.abc import Iterable
 
 import torch
 from torch.distributed.tensor import DTensor
-
-from fsdpc._compat import quick_attributes
-
-# In the order of csrc/python/roster.c. DTensor's __init__ does nothing, so __new__ is enough.
-TORCH = (
-    quick_attributes,
-    DTensor,
-    DTensor.__new__,
-    "_local_tensor",
-    "_spec",
-    "_base",
-    "_post_accumulate_grad_hooks",
-    "_version",
-    "__torch_function__",
-)
 
 
 def in_custom_forward() -> bool:

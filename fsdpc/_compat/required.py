@@ -25,6 +25,7 @@ NAMES = {
         _C._functorch.push_dynamic_layer_stack
         _C._functorch.TransformType.Jvp
         _C._get_dispatch_mode
+        _C._increment_version
         _C._is_alias_of
         _C._is_fwd_grad_enabled
         _C._is_torch_function_enabled

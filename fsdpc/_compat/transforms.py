@@ -5,7 +5,6 @@ one's tangent, may have an autograd graph of its own.
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -24,16 +23,9 @@ _level_of = torch._C._functorch.maybe_get_level
 are_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
-class _Left(threading.local):
-    levels: tuple[Any, ...] = ()  # that `outside` has taken off this thread's stack, topmost first
-
-
-_left = _Left()
-
-
 def are_in_use() -> bool:
     """Whether a tensor may be a wrapper, or have a tangent."""
-    return are_active() or bool(_left.levels) or forward_ad._current_level >= 0
+    return are_active() or forward_ad._current_level >= 0
 
 
 def is_tracing() -> bool:
@@ -41,12 +33,12 @@ def is_tracing() -> bool:
 
 
 @contextlib.contextmanager
-def _without_levels_above(level: int) -> Iterator[list[Any]]:
+def _without_levels_above(level: int) -> Iterator[None]:
     levels = []
     try:
         while (top := _top()) is not None and top.level() > level:
             levels.append(_pop())
-        yield levels
+        yield
     finally:
         for taken in reversed(levels):
             _push(taken)
@@ -54,26 +46,8 @@ def _without_levels_above(level: int) -> Iterator[list[Any]]:
 
 def outside(work: Callable[..., T], *args: Any) -> T:
     """Do the work on plain tensors. A transform would wrap all that it makes, and refuse writes."""
-    before = _left.levels
-    with _without_levels_above(0) as levels:
-        try:
-            _left.levels = tuple(levels)
-            return work(*args)
-        finally:
-            _left.levels = before
-
-
-@contextlib.contextmanager
-def inside() -> Iterator[None]:
-    """Go back for a while into the transforms that `outside` has left."""
-    levels = () if are_active() else _left.levels
-    for level in reversed(levels):
-        _push(level)
-    try:
-        yield
-    finally:
-        for _ in levels:
-            _pop()
+    with _without_levels_above(0):
+        return work(*args)
 
 
 def innermost(tensor: torch.Tensor) -> torch.Tensor:

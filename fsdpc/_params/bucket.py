@@ -1,30 +1,32 @@
-"""The parameters of a unit that share a mesh: one gather and one reduction serve them all."""
+"""A bucket: the parameters of a unit that share a mesh. One gather and one reduction serve them.
 
+A plain step of it runs in csrc/python/member.c. This plans that, and does what is not plain.
+"""
+
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
-from torch.autograd.graph import increment_version
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from fsdpc import _C, _compat
 from fsdpc._comm.comm import Comm, comm_of
-from fsdpc._comm.custom import Collectives, CustomReplicas, InputFunction, Packer, ResultHook
+from fsdpc._comm.custom import Collectives, CustomReplicas
 from fsdpc._comm.mesh import DataMesh
 from fsdpc._compat.gradients import run_hooks
-from fsdpc._compat.tensors import PLAIN, dtype_name, imported, readable
+from fsdpc._compat.tensors import dtype_name, imported, readable
 from fsdpc._params import wholes
 from fsdpc._params.front import Front
 from fsdpc._params.grad_dtypes import Arrivals
-from fsdpc._params.leaves import Leaf, OnGradient, belong
+from fsdpc._params.leaves import Leaf, belong
+from fsdpc._params.reduce_hooks import InputFunction, Packer, ResultHook
 from fsdpc._params.shards import Shards, set_gradient
 from fsdpc._params.slots import Slot
 from fsdpc._params.storage import Gathered, Memory
-from fsdpc._params.watch import is_own_hook
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -37,6 +39,8 @@ class Options:
     offload: CPUOffloadPolicy | None
     reshard_after_forward: bool | int | None
     reshard_after_backward: bool = True
+    gathers_in_backward: bool = True
+    open_reductions: int = 1
     sync: bool = True
     all_reduce: bool = True
     root: bool = True
@@ -50,15 +54,22 @@ class Options:
     collectives: Collectives = field(default_factory=Collectives)
 
 
-class Bucket:
-    unit: Callable[[], Any]  # a weak reference
+class OwnHook(functools.partial[Any]):
+    """A hook of fsdpc's on a shard. Any other is the user's."""
 
-    def __init__(
-        self, data: DataMesh, options: Options, transient: bool, on_gradient: OnGradient
-    ) -> None:
+    __torch_unserializable__ = True  # or saving the shard would warn
+
+
+class Bucket(_C.Member):
+    shards: Shards
+    front: Front
+    memory: Memory | None
+
+    def __init__(self, unit: _C.Unit, data: DataMesh, options: Options, transient: bool) -> None:
         """A `transient` bucket's shards live outside its flat buffer. `bind` must follow."""
-        self.data, self.name = data, "a unit"
-        self._options, self._on_gradient = options, on_gradient
+        self.unit: Callable[[], Any] = weakref.ref(unit)
+        self.data, self.name = data, unit.name
+        self._options, self._on_gradient = options, _C.Latch(unit)
         any_group = data.shard_group or data.replica_group
         assert any_group is not None
         self.comm = comm_of(any_group, data.device, alone=data.shard_group is None)
@@ -76,15 +87,11 @@ class Bucket:
         self.shards = Shards(self.core, data.device, options.offload, options.policy)
         self.is_replicated = self.replicas is not None
         self._collectives = Collectives()
-        self.is_connected = False
-        self.memory: Memory | None = None
-        self.leaves: list[nn.Parameter] = []
+        self.spares, self.leaves, self.due_hooks = self.comm.spares, [], []
+        self.is_guessed = True
         self.front = Front(self)
         self.doubts: set[str] = set()  # which of its copies the ranks may hold different values of
-        self.open_uses = 0  # by forwards that backward has yet to pass
-        self._is_early = False  # the open reduction is not the last of its backward
-        self._held: dict[int, torch.Tensor] = {}  # the results of such ones, for the hook
-        self._due_hooks: dict[int, Any] = {}  # the shards that such ones have given a gradient
+        self._held: dict[int, torch.Tensor] = {}  # results of early reductions, for the hook
         self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
         self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
         self._has_free_gradients = False
@@ -107,11 +114,14 @@ class Bucket:
         self.shards.update()
         for slot in slots:
             slot.bucket = weakref.ref(self)
+        self._doubt_all()
+
+    def _doubt_all(self) -> None:
         self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
 
     def doubt(self) -> None:
         """The shards have values that each rank has come by on its own."""
-        self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+        self._doubt_all()
         if (unit := self.unit()) is not None:
             unit.model.may_differ = True
 
@@ -127,15 +137,14 @@ class Bucket:
         options = self._options
         reshard = options.reshard_after_forward
         if reshard is None:
-            self.core.reshard_after_forward = _C.RESHARD_UNLESS_ROOT
+            self.reshard_after_forward = _C.RESHARD_UNLESS_ROOT
         elif reshard is False or (reshard is not True and reshard == 1):
-            self.core.reshard_after_forward = _C.RESHARD_NEVER
+            self.reshard_after_forward = _C.RESHARD_NEVER
         elif reshard is True or self._neighbours is None:
-            self.core.reshard_after_forward = _C.RESHARD_ALWAYS
+            self.reshard_after_forward = _C.RESHARD_ALWAYS
         else:
-            self.core.reshard_after_forward = _C.RESHARD_TO_NEIGHBOURS
-        self.core.reshard_after_backward = options.reshard_after_backward
-        self.core.root = options.root
+            self.reshard_after_forward = _C.RESHARD_TO_NEIGHBOURS
+        self.core.root, self.keeps_storage = options.root, options.keep_storage
         if options.collectives is not self._collectives:
             self._collectives = options.collectives
             self._choose_reducer()
@@ -151,6 +160,22 @@ class Bucket:
         count = self.data.world * (1 if self.replicas is None else self.replicas.world)
         reducer.set_divisor(options.divisor or count)
         self.scale = count / (options.divisor or count)  # from the ranks' mean to the gradient
+        self._review()
+
+    def _review(self) -> None:
+        self.is_plain = not (
+            self.reducer.unfinished
+            or self._followed is not self.shards.dtypes
+            or self.shards.is_hooked
+            or self.shards.gradient_specs
+            or self._custom_replicas
+            or self._packer
+            or self._arrivals
+            or self._graphs
+        )
+
+    def expect_hooks(self) -> None:
+        self.shards.is_hooked, self.is_plain = True, False
 
     def _choose_reducer(self) -> None:
         """An engine keeps its replicas for life, so a custom all-reduce needs one of its own."""
@@ -181,6 +206,7 @@ class Bucket:
         if self.has_leaves():
             self._follow_shards()
         self._followed = dtypes
+        self._review()
 
     def _follow_shards(self) -> None:
         for leaf, slots in zip(self.leaves, self.shards.slots_of, strict=True):
@@ -204,7 +230,7 @@ class Bucket:
             for comm in (self.comm, self._custom_replicas or self.replicas, self._neighbours):
                 if comm is not None:
                     comm.connect()
-            self.is_connected = True
+            self.is_connected, self.is_guessed = True, self.comm.guesses_in_forward
 
     def all_comms(self) -> list[Comm]:
         """Those that share its rows, and then any replicas."""
@@ -227,34 +253,17 @@ class Bucket:
 
     # ---- Gathering
 
-    def _prepare(self, purpose: int) -> Memory:
-        """Catch up with the shards. Afterwards the engine says whether a gather is needed."""
-        shards, front = self.shards, self.front
-        if front.is_lent or front.is_shown:
-            front.recall()
-        if overtaken := (written := shards.roster.note_writes(self.leaves)):
-            increment_version(overtaken)  # autograd then refuses what it has saved of them
-        shards.is_outdated |= written is not None
-        shards.refresh()
-        if self._followed is not shards.dtypes:
-            self._follow_plan()
-        if shards.misplaced:
-            shards.check_place(self.name)
-        core, memory = self.core, self.memory
-        if shards.is_outdated:
-            front.was_swapped = front.awaits_backward
-            core.release() if core.gathering else shards.roster.outdate(core)
-            shards.is_outdated = False
-        if not self.is_connected:
-            self.connect()
-        if memory is None or memory.layout is not shards.layout or core.transient:
-            return self._offer(core.needs_gather(purpose) and not core.gathering)
-        return memory
-
-    def _offer(self, starting: bool) -> Memory:
-        """If a gather is `starting`, give the engine what it reads. Returns what it fills."""
+    def _follow_changes(self) -> None:
         shards = self.shards
-        if self.memory is None or self.memory.layout is not shards.layout:
+        self.refresh()
+        shards.check_place(self.name)
+        if shards.was_rebound and (unit := self.unit()) is not None:
+            shards.was_rebound = unit.model.is_linked = False
+        self.connect()
+
+    def _offer(self, starting: bool) -> None:
+        shards = self.shards
+        if not self.has_leaves():
             memory = Gathered(
                 shards.layout, self.data.device, self._on_gradient, self.front.touches
             )
@@ -262,61 +271,13 @@ class Bucket:
             self._follow_shards()
         if starting and self.core.transient:
             shards.adopt(shards.locals(), self.core)
-        return self.memory
-
-    def _start(self, purpose: int, memory: Memory, asker: str | None) -> None:
-        if self.core.gathered_in_place:
-            memory.allocate(self.comm.spares)
-        _compat.profiled("prefetch", self.name, self.core.prefetch, purpose, memory.flat, asker)
-
-    def prefetch(self, purpose: int, asker: str | None) -> None:
-        """Start a gather that compute can overlap. `asker` is the unit that this rank is at."""
-        core = self.core
-        if core.overlapping and not core.gathering and core.needs_gather(purpose):
-            self._start(purpose, self._prepare(purpose), asker)
-
-    def gather(self, purpose: int, meanwhile: Callable[[], None] | None = None) -> None:
-        """Give the modules their gathered parameters, fresh if `purpose` needs that."""
-        memory = self._prepare(purpose)
-        fresh = self.core.needs_gather(purpose)
-        if meanwhile is not None:
-            if fresh and self.core.overlapping:
-                self._start(purpose, memory, None)
-            if not fresh or self.core.gathering:
-                meanwhile()
-        if fresh:
-            memory.allocate(self.comm.spares)
-            _compat.profiled("gather", self.name, self.core.gather, purpose, memory.flat)
-        if self.front.exposed and self.front.has_missed_writes():
-            self.shards.roster.outdate(self.core)
-            return self.gather(purpose)
-        self._complete(memory, purpose, fresh)
-        return self.front.show(self.leaves)
-
-    def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
-        if purpose != _C.GATHER_FOR_BACKWARD:  # which must find the leaves as forward left them
-            memory.rebind()
-
-    def reshard(self, until_backward: bool = False) -> None:
-        front = self.front
-        front.recall()
-        if front.exposed or front.awaits_backward:
-            front.forget_copy()
-        memory = self.memory
-        if memory is not None and until_backward:
-            self.core.release_until_backward(memory.flat)
-        else:
-            if memory is not None and self.core.gathered:
-                memory.rebind()  # frees any private copies
-            self.core.release()
-        if memory is not None and not self._options.keep_storage:
-            memory.free(self.comm.spares, self.name)
+        shards.settle()
 
     def free_storage(self) -> None:
         if self.memory is not None:
-            self.memory.free(self.comm.spares, self.name)
+            self.memory.free(self.spares, self.name)
 
-    # ---- What `_watch` asks
+    # ---- What the watch asks
 
     def compute_dtype(self, slot: Slot) -> torch.dtype:
         return getattr(torch, self.shards.layout.places[slot.index][1])  # type: ignore[no-any-return]
@@ -333,18 +294,18 @@ class Bucket:
         if core is not self._usual_reducer or shards.stand_ins is not None:
             return None
         if not (core.gathered or core.gathering):
-            self._prepare(_C.GATHER_FOR_BACKWARD)
+            self.catch_up()
             shards.roster.ready(self.leaves, shards.trainable)
-            self.reshard(until_backward=True)
+            self.reshard(True)
         leaf = self.leaves[slot.index]
         if type(leaf) is not Leaf or not (leaf.requires_grad and self.has_leaves()):
             return None
-        self.open_uses += 1
+        self.uses += 1
         return leaf
 
     def drop_unsynced(self, slot: Slot) -> None:
         if self.reducer.unsynced or self._packer is not None:
-            self.shards.roster.drop_unsynced(self.reducer, slot.index)
+            self.reducer.drop_unsynced(slot.index)
             for kept in (self._packer, self._arrivals):
                 if kept is not None:
                     kept.forget_one(slot.index)
@@ -356,7 +317,7 @@ class Bucket:
             return None
         shard, leaf = slot.shard, self.leaves[slot.index]
         total = sum(terms[1:], terms[0]) if terms else torch.zeros_like(leaf)
-        return wholes.reduced(_hooked(total, shard), slot, self)
+        return wholes.reduced(_hooked(total, shard), slot, self.scale)
 
     # ---- Reducing
 
@@ -366,26 +327,21 @@ class Bucket:
             gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
-    def _all_readable(self, gradients: Gradients) -> Gradients:
-        return tuple(g if g is None else self._readable(g, i) for i, g in enumerate(gradients))
-
-    def start_reduction(self) -> None:
+    def _start_reduction(self, gradients: Gradients | None, create_graph: bool) -> None:
         shards = self.shards
-        if not self.is_connected:
-            self.connect()
+        self.connect()
         if self._followed is not shards.dtypes:
             self._follow_plan()
-        gradients: Gradients = (None,) * len(shards.params)
-        if self.has_leaves():
+        if gradients is None and self.has_leaves():
             gradients = shards.roster.take_gradients(self.leaves)
+        gradients = gradients or (None,) * len(shards.params)
         if shards.is_hooked:
             pairs = zip(gradients, shards.params, strict=True)
             gradients = tuple(g if g is None else _hooked(g, shard) for g, shard in pairs)
-        if torch.is_grad_enabled() and _compat.in_backward():
+        if create_graph:
             self._graphs.append(gradients)
-        self._is_early = self.open_uses > 0
-        if not _C.lie_plainly(gradients, PLAIN):
-            gradients = self._all_readable(gradients)
+            self.is_plain = False
+        gradients = tuple(g if g is None else self._readable(g, i) for i, g in enumerate(gradients))
         reducer, arrivals = self.reducer, self._arrivals
         if arrivals is not None:
             arrivals.note(gradients)
@@ -400,14 +356,12 @@ class Bucket:
         """Whether the leaves are those of the present plan."""
         return self.memory is not None and self.memory.layout is self.shards.layout
 
-    def continue_reduction(self) -> None:
-        """Wait for the stage that is open, and start the next one or deliver the results."""
+    def _serve_replicas(self) -> None:
+        if self._custom_replicas is not None:
+            self._custom_replicas.serve(self._collectives)
+
+    def _finish_reduction(self) -> list[Any]:
         reducer, shards = self.reducer, self.shards
-        if reducer.before_replicas:
-            if self._custom_replicas is not None:
-                self._custom_replicas.serve(self._collectives)
-            _compat.profiled("reduce", self.name, reducer.pass_to_replicas)
-            return
         if not reducer.unfinished:
             earlier = shards.local_gradients()
             hooked = shards.receive_gradients(
@@ -423,15 +377,11 @@ class Bucket:
             hooked = shards.add_gradients(results, self._arrived)
         if self._graphs:
             self._attach_graphs()
-        if hooked:
-            self._due_hooks.update((id(shard), shard) for shard in hooked)
-        if self._due_hooks and not self._is_early:
-            self.run_hooks()
+        return hooked
 
-    def run_hooks(self) -> None:
-        """The shards' post-accumulate hooks run once in a backward, after its last reduction."""
-        due, self._due_hooks = self._due_hooks, {}
-        run_hooks(due.values())
+    def _run_hooks(self) -> None:
+        due, self.due_hooks = self.due_hooks, []
+        run_hooks({id(shard): shard for shard in due}.values())
 
     def _through_hook(
         self, hook: ResultHook, results: dict[int, torch.Tensor]
@@ -439,7 +389,7 @@ class Bucket:
         """It runs once in a backward, on the sum of that backward's reductions."""
         held, self._held = self._held, {}
         results = held | {i: held[i] + each if i in held else each for i, each in results.items()}
-        if self._is_early:
+        if self.is_early:
             self._held = results
             return {}
         changed = hook.apply(results, self.shards)
@@ -452,26 +402,32 @@ class Bucket:
 
     def _attach_graphs(self) -> None:
         graphs, self._graphs = self._graphs, []
+        self._review()
         with _compat.quick_attributes():
             for shard, *terms in zip(self.shards.params, *graphs, strict=True):
                 if shard.grad is not None and shard.requires_grad:
                     terms = [term for term in terms if term is not None and term.requires_grad]
                     set_gradient(shard, wholes.with_graph(shard.grad, terms))
 
-    def discard_backward(self, also_unsynced: bool) -> None:
+    def _discard(self, also_unsynced: bool) -> None:
         for core in {self.core, self.reducer}:
             core.reset(also_unsynced)
         for kept in (self._packer, self._arrivals) if also_unsynced else ():
             if kept is not None:
                 kept.forget()
         self.shards.roster.take_gradients(self.leaves)
-        self.open_uses, self._held, self._due_hooks, self._graphs = 0, {}, {}, []
+        self._held, self.due_hooks, self._graphs = {}, [], []
+        self._review()
+
+
+def bucket_of(slot: Slot) -> Bucket | None:
+    return cast(Bucket | None, slot.bucket())
 
 
 def _hooked(gradient: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """A shard's hooks get what they would without sharding: this rank's whole gradient."""
     for hook in list((_compat.hooks_of(shard) or {}).values()):
-        if not is_own_hook(hook):
+        if type(hook) is not OwnHook:
             gradient = gradient.to(torch.promote_types(gradient.dtype, shard.dtype))
             gradient = gradient if (result := hook(gradient)) is None else result
     return gradient

@@ -11,112 +11,109 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fsdpc import _compat
+from fsdpc import _C, _compat
+from fsdpc._comm.comm import Comm
 from fsdpc._compat.dtensors import local_of
 from fsdpc._compat.overrides import KEY
 from fsdpc._params import wholes
 from fsdpc._params.leaves import Leaf, Touches, values_of
+from fsdpc._params.shards import Shards
 from fsdpc._params.slots import Slot
-from fsdpc._params.storage import Gathered
+from fsdpc._params.storage import Gathered, Memory
 
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
+
+class Owner(Protocol):
+    """The bucket."""
+
+    shards: Shards
+    comm: Comm
+    core: _C.Bucket
+    memory: Memory | None
+    leaves: list[Any]
+    face: int
+    was_swapped: bool
+
+    def show_leaves(self) -> None: ...
+    def show_shards(self) -> None: ...
+    def has_leaves(self) -> bool: ...
+    def meet(self, what: str) -> None: ...
+    def on_any_rank(self, flags: list[bool], what: str) -> list[bool]: ...
 
 
 class Front:
-    def __init__(self, bucket: "Bucket") -> None:
-        self._bucket: Bucket = weakref.proxy(bucket)
+    """csrc/python/member.c shows the copy and takes it back. It calls this for the rest."""
+
+    def __init__(self, bucket: Owner) -> None:
+        self._bucket: Owner = weakref.proxy(bucket)
         self._shards = bucket.shards
-        self.leaves: list[Any] = []
-        self.is_shown = self.is_lent = self.is_open = False
         self.touches: Touches = []
         self.exposed: set[int] = set()  # whose local tensors were handed out beside a copy
-        self.awaits_backward = False
-        self.was_swapped = False  # the copy has had other values since that backward's forward
-        self._was_lent = False  # so the script may hold the leaves for good
+        self.was_lent = False  # so the script may hold the leaves for good
         self._refilled: dict[int, tuple[int, int, int]] = {}
 
-    # ---- Changing places. A flag is set before the change, and cleared after it is undone.
+    # ---- Lending
 
-    def show(self, leaves: list[Any]) -> None:
-        shards, self.leaves = self._shards, leaves
-        if self._was_lent:
-            for leaf in leaves:
-                leaf.__dict__.pop(KEY, None)
-            self._refilled.clear()
-        shards.roster.ready(leaves, shards.trainable)
-        self.is_shown = True
-        shards.roster.give_way(leaves)
-
-    def lend(self, openly: bool = False) -> None:
-        self._was_lent = True
-        self.recall()
-        shards, leaves = self._shards, self.leaves
-        self.is_lent = True
+    def lend(self, openly: bool) -> None:
+        bucket, shards = self._bucket, self._shards
+        self.was_lent = True
+        bucket.show_shards()
+        bucket.face = _C.LENT_OPENLY if openly else _C.LENT
         for slot in () if openly else shards.slots:
             if slot.table.get(slot.key) is slot.shard and (module := slot.module()) is not None:
                 module.__dict__["__getstate__"] = functools.partial(_state_of, slot.module)
-                module.__dict__[slot.key] = leaves[slot.index]
+                module.__dict__[slot.key] = bucket.leaves[slot.index]
         if openly:
-            self.is_open = True
-            shards.roster.give_way(leaves)
+            shards.roster.give_way(bucket.leaves)
 
-    def recall(self) -> None:
-        """Give the modules their shards back, with what was frozen or written in the meantime."""
-        shards = self._shards
-        if self.is_lent:
-            for slot in shards.slots:
-                if (module := slot.module()) is not None:
-                    module.__dict__.pop(slot.key, None)
-                    module.__dict__.pop("__getstate__", None)
-            written = shards.roster.come_back(self.leaves, shards.trainable)
-        elif self.is_shown:
-            written = shards.roster.come_back(self.leaves, shards.trainable)
-            for tied, leaf in (
-                zip(shards.slots_of, self.leaves, strict=True) if self._was_lent else ()
-            ):
-                if type(leaf) is Leaf:
-                    leaf.__dict__[KEY] = tied[0].loan
-        else:
-            return
-        self.is_shown = self.is_lent = self.is_open = False
-        if written or self.touches:
-            self._keep_writes(written or [])
+    def end_loan(self) -> None:
+        for slot in self._shards.slots:
+            if (module := slot.module()) is not None:
+                module.__dict__.pop(slot.key, None)
+                module.__dict__.pop("__getstate__", None)
+
+    def watch(self) -> None:
+        for tied, leaf in zip(self._shards.slots_of, self._bucket.leaves, strict=True):
+            if type(leaf) is Leaf:
+                leaf.__dict__[KEY] = tied[0].loan
+
+    def unwatch(self) -> None:
+        for leaf in self._bucket.leaves:
+            leaf.__dict__.pop(KEY, None)
+        self._refilled.clear()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """The modules have their shards for a while."""
-        shown, lent, openly = self.is_shown, self.is_lent, self.is_open
-        self.recall()
+        bucket, face = self._bucket, self._bucket.face
+        bucket.show_shards()
         try:
             yield
         finally:
-            bucket = self._bucket
-            if (shown or lent) and bucket.core.gathered and bucket.has_leaves():
-                self.show(self.leaves)
-                if lent:
-                    self.lend(openly)
+            if face != _C.SHARDS and bucket.core.gathered and bucket.has_leaves():
+                bucket.show_leaves()
+                if face != _C.SHOWN:
+                    self.lend(face == _C.LENT_OPENLY)
 
     def forget_copy(self) -> None:
-        self.awaits_backward = self.was_swapped = False
         self.exposed.clear()
 
     # ---- Writes to the gathered parameters
 
-    def _keep_writes(self, written: list[Any]) -> None:
+    def keep_writes(self, written: list[Any] | None) -> None:
         """Collective, if there were any."""
         shards, touches, self.touches[:] = self._shards, list(self.touches), []
+        leaves, written = self._bucket.leaves, written or []
         with _compat.quick_attributes(), torch.inference_mode(False):
-            shards.roster.ready(self.leaves, [leaf.requires_grad for leaf in self.leaves])
+            shards.roster.ready(leaves, [leaf.requires_grad for leaf in leaves])
             written += [leaf for leaf, alias in touches if alias is None or _compat.version(alias)]
             ids = set(map(id, written))
-            if any(mine := [id(leaf) in ids for leaf in self.leaves]):
+            if any(mine := [id(leaf) in ids for leaf in leaves]):
                 name = self._shards.names[mine.index(True)]
                 found = self._bucket.on_any_rank(
                     mine, f"{name} was written in forward, so keeping that"
@@ -125,7 +122,7 @@ class Front:
                     self._keep_write(index)
 
     def _keep_write(self, index: int) -> None:
-        bucket, shards, leaf = self._bucket, self._shards, self.leaves[index]
+        bucket, shards, leaf = self._bucket, self._shards, self._bucket.leaves[index]
         name, slots = shards.names[index], shards.slots_of[index]
         if not isinstance(bucket.memory, Gathered):
             raise NotImplementedError(
@@ -144,7 +141,7 @@ class Front:
             for slot in slots:
                 slot.put(replacement)
         elif self._is_current(index):
-            wholes.merge(values.to(view.device, view.dtype), slots[0], bucket)
+            wholes.merge(values.to(view.device, view.dtype), slots[0], bucket.comm.peers.is_fake)
         else:
             raise RuntimeError(
                 f"both {name} and its gathered copy were written; write to one of them at a time"
@@ -200,7 +197,9 @@ class Front:
 
     def follow_write(self, slot: Slot) -> None:
         """Collective, if a forward or a backward may read the copy before it is looked at again."""
-        is_read = self.was_swapped or (self.is_shown and not _compat.in_backward())
+        is_read = self._bucket.was_swapped or (
+            self._bucket.face == _C.SHOWN and not _compat.in_backward()
+        )
         if (stand_ins := self._shards.stand_ins) is not None:
             if type(stand_in := stand_ins[slot.index]) is nn.Parameter:
                 self._bucket.meet(f"{slot.name} was written inside fsdpc.gathered, so showing that")

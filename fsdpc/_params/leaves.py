@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,9 +10,7 @@ from torch import nn
 from fsdpc import _compat
 from fsdpc._compat import dtensors, overrides
 from fsdpc._params.sharding import Parallel
-
-if TYPE_CHECKING:
-    from fsdpc._params.slots import Slot
+from fsdpc._params.slots import Slot
 
 OnGradient = Callable[[torch.Tensor], None]
 # A leaf, and what its `.data` gave, or None if that was assigned.
@@ -83,17 +81,17 @@ _DENSE = (torch.Tensor, nn.Parameter, Leaf)
 _OWN = ("__", "_dynamo", "_is_param")  # the starts of names that are about this one object
 
 
-def slot_of_leaf(tensor: torch.Tensor) -> "Slot | None":
+def slot_of_leaf(tensor: torch.Tensor) -> Slot | None:
     """Where it belongs, if it is a gathered parameter, also one that has been resharded since."""
     reference = tensor.__dict__.get(_SLOT)
     return None if reference is None else reference()
 
 
-def belong(param: torch.Tensor, slot: "Slot") -> None:
+def belong(param: torch.Tensor, slot: Slot) -> None:
     vars(param)[_SLOT] = _Belonging(slot)
 
 
-class _Belonging(weakref.ref["Slot"]):
+class _Belonging(weakref.ref[Slot]):
     def __reduce__(self) -> Any:
         return type(None), ()
 

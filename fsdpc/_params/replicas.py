@@ -1,20 +1,17 @@
 """Making the ranks that hold copies of a parameter start from the same values: the first one's."""
 
 import hashlib
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
 from fsdpc._comm.comm import Comm
+from fsdpc._params.bucket import Bucket
 from fsdpc._params.wholes import bits
 
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
 
-
-def unify(bucket: "Bucket", training: bool) -> bool:
+def unify(bucket: Bucket, training: bool) -> bool:
     """Collective. Returns whether that is done. One replica may evaluate without the others."""
     if not bucket.doubts or (bucket.doubts == {"replicas"} and not training):
         return not bucket.doubts
@@ -38,7 +35,7 @@ def unify(bucket: "Bucket", training: bool) -> bool:
 
 
 @torch.no_grad()
-def _broadcast(pairs: list[tuple[str, torch.Tensor]], comm: Comm, bucket: "Bucket") -> None:
+def _broadcast(pairs: list[tuple[str, torch.Tensor]], comm: Comm, bucket: Bucket) -> None:
     if not pairs or comm.world == 1 or comm.peers.is_fake:
         return
     bucket.connect()

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from fsdpc import _C, _compat
-from fsdpc._compat import devices, dtensors, gradients, overrides
+from fsdpc._compat import devices, dtensors, overrides
 from fsdpc._compat.tensors import dtype_name, readable
 from fsdpc._params.grad_dtypes import GradientDtypes, gradient_dtypes, planned_grad_dtype
 from fsdpc._params.leaves import slot_of_leaf
@@ -38,7 +38,8 @@ class Shards:
         self._policy = policy
         self.home = device if offload is None else torch.device("cpu")
         self.was_rebound = False
-        self.is_outdated = False  # a shard has changed in a way that the roster does not show
+        self.is_outdated = False  # a shard has changed since the last gather
+        self.is_settled = False  # a gather needs no Python, as long as the roster sees no change
         self.stand_ins: list[Any] | None = None  # while set, the modules hold these
 
     def bind(self, slots: list[Slot]) -> None:
@@ -68,14 +69,14 @@ class Shards:
         )
         if not self.is_outdated:
             self.is_outdated = self.roster.note_writes([]) is not None
-        roster = _C.Roster(tuple(self.params), places, gradients.TORCH)
+        roster = _C.Roster(tuple(self.params), places)
         roster.note_writes([])
-        self.roster = roster
+        self.roster, self.is_settled = roster, False
 
     def rename(self) -> None:
         names = [tied[0].name for tied in self.slots_of]
         if names != self.names:
-            self.names, self._planned_for = names, None
+            self.names, self._planned_for, self.is_settled = names, None, False
 
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: list[Any]) -> Iterator[None]:
@@ -141,6 +142,9 @@ class Shards:
             settings += [(s.dtype, s.shape, s.device) for s in self.locals()]
         return settings
 
+    def settle(self) -> None:
+        self.is_settled = not (self._norms or self._core.transient)
+
     def update(self) -> None:
         core, shards, settings = self._core, self.locals(), self._settings()
         self._planned_for = None
@@ -155,7 +159,7 @@ class Shards:
             gradient_dtypes(param, getattr(torch, compute), self._policy.reduce_dtype)
             for param, (_, compute) in zip(self.params, layout.places, strict=True)
         ]
-        self._gradient_specs = {
+        self.gradient_specs = {
             i: dtensors.spec_in(param, own.sharded)
             for i, (param, own) in enumerate(zip(self.params, self.dtypes, strict=True))
             if own.sharded is not None and own.sharded is not param.dtype
@@ -239,7 +243,7 @@ class Shards:
     def receive_gradients(self, reduced: list[tuple[int, Any]]) -> list[DTensor]:
         """Take the engine's finished results. Returns the shards that may have hooks to run."""
         hooked = self.roster.deliver(reduced)
-        if specs := self._gradient_specs:  # the roster has given each its parameter's
+        if specs := self.gradient_specs:  # the roster has given each its parameter's
             found: Any = self.roster.gradients()
             for index, result in reduced:
                 if result is not None and index in specs:

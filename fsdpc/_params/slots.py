@@ -3,26 +3,22 @@
 import contextlib
 import weakref
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fsdpc import _compat
+from fsdpc import _C, _compat
 from fsdpc._compat import grad_dtypes, overrides
 from fsdpc._compat.tensors import dtype_name
 from fsdpc._params.sharding import Sharding
-from fsdpc._params.watch import Loan, Watch, start_watching
-
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
 
 UNIT = "_fsdpc_unit"  # on a module that `fully_shard` was applied to
 
 
-class _Holders(set["weakref.ref[Slot]"]):
+class _Holders(set[weakref.ref["Slot"]]):
     """The slots that hold one shard, or once did. Those that still do keep this alive."""
 
 
@@ -30,7 +26,9 @@ class Slot:
     """One module's attribute that holds a sharded parameter. A tied parameter has several."""
 
     shard: DTensor  # as last seen there
-    bucket: "weakref.ref[Bucket]"
+    watch: Any  # its shard's `__torch_function__`, and that of its gathered parameter while lent
+    loan: Any
+    bucket: "weakref.ref[_C.Member]"
     index: int  # of its shard, in that bucket
 
     def __init__(
@@ -47,8 +45,6 @@ class Slot:
         self.has_shard = True  # as last seen; otherwise it holds something frozen and whole
         self.is_borrowed = False  # its shard lies in another unit's flat buffer
         self._grad_dtype: tuple[torch.dtype | None] | None = None  # as the user last chose it
-        self.watch, self.loan = Watch(weakref.ref(self)), Loan(weakref.ref(self))
-        start_watching()
 
     def present(self) -> torch.Tensor:
         """The shard, unless another tensor has been put in the table behind a lent parameter."""
@@ -57,15 +53,6 @@ class Slot:
         if is_hidden and held is not None and held is not vars(module)[self.key]:
             return held  # type: ignore[no-any-return]
         return self.shard
-
-    def leaves(self) -> list[torch.Tensor]:
-        """The gathered parameters of its shard: one for each unit that holds that."""
-        buckets = {
-            bucket: slot for slot in holders_of({id(self.shard)}) if (bucket := slot.bucket())
-        }
-        return [
-            bucket.leaves[slot.index] for bucket, slot in buckets.items() if bucket.has_leaves()
-        ]
 
     def put(self, param: torch.Tensor) -> None:
         if self.is_watched and (module := self.module()) is not None:

@@ -23,42 +23,7 @@ class Layout(NamedTuple):
     parallel: list[Parallel | None]
 
 
-class Spares:
-    """Freed gathered memory, kept for the next unit: fresh pages cost more than filling them."""
-
-    def __init__(self, recycle: bool) -> None:
-        self._recycle = recycle and _compat.move_memory is not None
-        self._full: list[torch.UntypedStorage] = []  # at most two, the newest last
-        self._empty: list[torch.UntypedStorage] = []  # making one costs more than all else here
-
-    def allocate(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        full = self._full
-        if full and nbytes <= full[-1].nbytes():
-            spare = full.pop()
-        elif full and nbytes <= full[0].nbytes():
-            spare = full.pop(0)
-        else:
-            full.clear()  # they would only add to the peak
-            storage.resize_(nbytes)
-            return
-        _compat.move_memory(spare, storage)
-        self._empty.append(spare)
-
-    def free(self, storage: torch.UntypedStorage) -> None:
-        if not self._recycle:
-            storage.resize_(0)
-            return
-        spare = self._empty.pop() if self._empty else torch.UntypedStorage(0, device=storage.device)
-        _compat.move_memory(storage, spare)
-        if len(self._full) == 2:
-            del self._full[0]
-        self._full.append(spare)
-
-    def clear(self) -> None:
-        self._full.clear()
-
-
-class Memory:
+class Memory(_C.Memory):
     """One storage with a view for each place in a layout. The views outlive the memory."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
@@ -71,11 +36,11 @@ class Memory:
         def view(dtype: torch.dtype, offset: int, shape: torch.Size) -> torch.Tensor:
             # Slices of one tensor would share a version counter.
             empty = torch.empty(0, dtype=dtype, device=self._device)
-            return empty.set_(self._storage, offset // dtype.itemsize, shape, strides_of(shape))
+            return empty.set_(self.storage, offset // dtype.itemsize, shape, strides_of(shape))
 
         nbytes, places, shapes, _ = self.layout
-        self._storage = torch.UntypedStorage(nbytes, device=self._device)
-        self.is_allocated = True
+        self.storage = torch.UntypedStorage(nbytes, device=self._device)
+        self.nbytes, self.is_allocated = nbytes, True
         self.flat = view(torch.uint8, 0, torch.Size([nbytes]))
         self.copies = [self.flat]  # a view of each storage that resharding frees
         self.views = [
@@ -83,28 +48,10 @@ class Memory:
             for (offset, dtype), shape in zip(places, shapes, strict=True)
         ]
 
-    def allocate(self, spares: Spares) -> None:
-        if not self.is_allocated:
-            if _compat.CAN_GUARD:
-                _compat.allow_access(self._storage)
-            spares.allocate(self._storage, self.layout.nbytes)
-            self.is_allocated = True
-
-    def free(self, spares: Spares, unit: str) -> None:
-        if not self.is_allocated or self.layout.nbytes == 0:
-            return
-        if not self._storage.resizable():  # .numpy() has pinned it: leave it to its holders
-            self._build_storage()
-            self.rebind()
-        self.is_allocated = False  # first, since Ctrl-C may come at any point
-        spares.free(self._storage)
-        if _compat.CAN_GUARD:
-            _compat.forbid_access(
-                self._storage,
-                f"a gathered parameter of {unit} was used after it was resharded. If a backward "
-                "bypasses that unit's outputs, shard it with reshard_after_forward=False; "
-                "otherwise clone the tensor that you keep",
-            )
+    def _move(self) -> None:
+        """`.numpy()` has pinned the storage, so that is left to its holders."""
+        self._build_storage()
+        self.rebind()
 
     def rebind(self) -> None:
         """Point whatever was built on the views at them again."""
@@ -133,8 +80,6 @@ class Gathered(Memory):
 
     def rebind(self) -> None:
         """A `.to()` in forward moves a parameter away from the storage."""
-        if _C.same_memory(self.params, self.views):
-            return
         for i, (param, view) in enumerate(zip(self.params, self.views, strict=True)):
             if not isinstance(param, DTensor):
                 if not param.is_set_to(view):

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fsdpc import _compat
+from fsdpc import _C, _compat
 from fsdpc._comm.mesh import DataMesh
 from fsdpc._compat import grad_dtypes
+from fsdpc._compat.engine import NO_SPARES
 from fsdpc._compat.fsdp2 import AllGatherInput
 from fsdpc._compat.tensors import check_hooks, dtype_name, padded_chunk_shape, readable, strides_of
 from fsdpc._params.bucket import Bucket, Options
-from fsdpc._params.leaves import OnGradient, leaf
-from fsdpc._params.storage import Layout, Memory, Spares
+from fsdpc._params.leaves import leaf
+from fsdpc._params.storage import Layout, Memory
 
 # Any dtype travels as the integer of its size.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_NO_SPARES = Spares(recycle=False)
 _RELEASES = "fsdp_should_release_all_gather_outputs_after_post_all_gather"
 
 
@@ -74,8 +74,9 @@ class _Output(Memory):
 
 
 class SubclassBucket(Bucket):
-    def __init__(self, data: DataMesh, options: Options, on_gradient: OnGradient) -> None:
-        super().__init__(data, options, True, on_gradient)
+    def __init__(self, unit: _C.Unit, data: DataMesh, options: Options, transient: bool) -> None:
+        super().__init__(unit, data, options, True)
+        self.is_rebuilt = True
         self._neighbours = None  # a gather among them would lack the subclass's metadata
         self.core = self.new_core(None)
         self.core.transient = True
@@ -89,13 +90,13 @@ class SubclassBucket(Bucket):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _offer(self, starting: bool) -> Memory:
+    def _offer(self, starting: bool) -> None:
         shards, world = self.shards, self.data.world
         if self._leaves_for not in (None, shards.layout):
             self._start_afresh()
             starting = True
         if not starting and self.memory is not None:
-            return self.memory
+            return
         asked = [
             self._ask(i, local.to(self.data.device)) for i, local in enumerate(shards.locals())
         ]
@@ -110,16 +111,15 @@ class SubclassBucket(Bucket):
                 shape, dtype = tuple(part.joined_shape(world)), dtype_name(tensors[-1].dtype)
                 specs.append((label, shape, part.dim, dtype, None, False))
         if specs != self._specs or self.memory is None:
-            self.reshard()
+            self.reshard(False)
             nbytes, places = self.core.plan(tuple(specs))
             shapes = [torch.Size(spec[1]) for spec in specs]
             self.memory = Memory(Layout(nbytes, places, shapes, []), self.data.device)
             self._specs = specs
         self.core.adopt(tuple(tensors))
-        return self.memory
 
     def _start_afresh(self) -> None:
-        self.reshard()
+        self.reshard(False)
         self._leaves_for, self._outputs, self._inner = None, [], []
 
     def _place(self, offered: list[list[_Part]]) -> list[list[_Part]]:
@@ -187,10 +187,9 @@ class SubclassBucket(Bucket):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _complete(self, memory: Memory, purpose: int, fresh: bool) -> None:
-        if not fresh:
-            return
-        layout = self.shards.layout
+    def _complete(self) -> None:
+        layout, memory = self.shards.layout, self.memory
+        assert memory is not None
         outputs = [output for own in self._outputs for output in own]
         first = self._leaves_for is None or any(output.has_moved for output in outputs)
         if first:
@@ -202,7 +201,7 @@ class SubclassBucket(Bucket):
         for i, local in enumerate(self.shards.locals()):
             results = []
             for output, ((offset, _), view) in zip(self._outputs[i], arrived, strict=False):
-                output.allocate(_NO_SPARES)
+                output.allocate(NO_SPARES)
                 output.has_moved = False
                 output.flat[: view.nbytes] = memory.flat[offset : offset + view.nbytes]
                 shape = output.shape if view.shape == output.shape else (-1, *view.shape[1:])
@@ -212,7 +211,7 @@ class SubclassBucket(Bucket):
         if first:
             self._follow_shards()
         if not self._options.keep_storage:
-            memory.free(self.comm.spares, self.name)
+            memory.free(self.spares, self.name)
         memory.copies = [output.flat for output in outputs if output.is_allocated]
         memory.copies += [tensor for tensor, _ in self._inner]
 
@@ -236,7 +235,7 @@ class SubclassBucket(Bucket):
             _compat.set_version(self.leaves[index], version)
         if _releases_outputs(local, name) and not self._options.keep_storage:
             for output in outputs:
-                output.free(_NO_SPARES, self.name)
+                output.free(NO_SPARES, self.name)
 
     def _set_grad_dtypes(self) -> None:
         """A subclass's own backward may read `grad_dtype` to choose the precision of its result."""
@@ -245,16 +244,11 @@ class SubclassBucket(Bucket):
             if param.is_floating_point() and param.grad_dtype is not wanted:
                 grad_dtypes.choose(param, wanted)
 
-    def reshard(self, until_backward: bool = False) -> None:
-        super().reshard()
-        if not self._options.keep_storage:
-            self.free_storage()
-
     def free_storage(self) -> None:
         super().free_storage()
         for outputs in self._outputs:
             for output in outputs:
-                output.free(_NO_SPARES, self.name)
+                output.free(NO_SPARES, self.name)
         for tensor, _ in self._inner:
             if tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)

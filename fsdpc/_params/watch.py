@@ -13,23 +13,21 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, increment_version
 from torch.distributed.tensor import DTensor
-from torch.utils.hooks import unserializable_hook
 
 from fsdpc import _C, _compat
 from fsdpc._compat import dtensors, gradients, overrides
 from fsdpc._compat.dtensors import local_of
 from fsdpc._compat.overrides import KEY, watch_of
-from fsdpc._params import wholes
+from fsdpc._params import linking, wholes
+from fsdpc._params.bucket import OwnHook, bucket_of
 from fsdpc._params.operators import DESCRIBING, Kind, kind_of, members, tensors_in, with_tensors
-
-if TYPE_CHECKING:
-    from fsdpc._params.slots import Slot
+from fsdpc._params.slots import Slot, holders_of
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -51,7 +49,7 @@ class Watch(_C.Sieve):
     bypass = overrides.bypass
 
     def __init__(
-        self, slot: "weakref.ref[Slot]", root: Tensor | None = None, path: Path = ()
+        self, slot: weakref.ref[Slot], root: Tensor | None = None, path: Path = ()
     ) -> None:
         self.slot, self.root, self.path = slot, root, path
 
@@ -124,7 +122,7 @@ def _is_ours(kind: type) -> bool:
     return kind is DTensor or kind is Tensor or getattr(kind, KEY) is overrides.bypass
 
 
-def _slot_of(tensor: object) -> "Slot | None":
+def _slot_of(tensor: object) -> Slot | None:
     watch = watch_of(tensor)
     return None if watch is None else watch.slot()
 
@@ -140,7 +138,7 @@ def _origin(tensor: Tensor) -> tuple[Tensor, Path]:
     return tensor if watch.root is None else watch.root, watch.path
 
 
-def _is_left_behind(loan: Loan, slot: "Slot") -> bool:
+def _is_left_behind(loan: Loan, slot: Slot) -> bool:
     return loan.root is not None and loan.local is not local_of(slot.shard)
 
 
@@ -206,7 +204,7 @@ def _catch_up_loans(operands: list[Tensor]) -> bool:
     """Whether all that are lent now have their shards' values."""
     for tensor in operands:
         if type(watch := watch_of(tensor)) is Loan and (slot := watch.slot()) is not None:
-            bucket, leaf = slot.bucket(), tensor if watch.root is None else watch.root
+            bucket, leaf = bucket_of(slot), tensor if watch.root is None else watch.root
             if (
                 bucket is None
                 or _is_left_behind(watch, slot)
@@ -218,11 +216,16 @@ def _catch_up_loans(operands: list[Tensor]) -> bool:
 
 def _gather_before_backward(loans: list[Tensor], result: Any) -> None:
     """The graph may have saved them, and their unit may be resharded by then."""
-    buckets = dict.fromkeys(slot.bucket() for slot in map(_slot_of, loans) if slot is not None)
+    buckets = dict.fromkeys(bucket_of(slot) for slot in map(_slot_of, loans) if slot is not None)
     for tensor in tensors_in((result,), {}):
         for bucket in buckets if tensor.grad_fn is not None else ():
             if bucket is not None and (unit := bucket.unit()) is not None:
-                tensor.grad_fn.register_prehook(unit.reach_loan)  # type: ignore[union-attr]
+                tensor.grad_fn.register_prehook(functools.partial(_reach_use, unit))  # type: ignore[union-attr]
+
+
+@_compat.hide_from_compiler
+def _reach_use(unit: _C.Unit, *_: Any) -> None:
+    unit.reach_use()
 
 
 def _misleads(kind: Kind, operands: list[Tensor], args: Args, records: bool) -> bool:
@@ -266,7 +269,9 @@ def _is_hooked(tensor: DTensor) -> bool:
     """Hooks must see all of a shard's gradient at once, so it all goes by the gathered leaf."""
     hooks = _compat.hooks_of(tensor) or {}
     is_shard = (slot := _slot_of(tensor)) is not None and slot.shard is tensor
-    return is_shard and (gradients.has_hooks(tensor) or not all(map(is_own_hook, hooks.values())))
+    return is_shard and (
+        gradients.has_hooks(tensor) or not set(map(type, hooks.values())) <= {OwnHook}
+    )
 
 
 def _was_gathered(result: Any, operands: list[DTensor]) -> bool:
@@ -461,7 +466,11 @@ def _note_write(root: Any, target: Tensor, may_differ: bool) -> None:
     """
     increment_version((target, local := local_of(root)))
     slot = _slot_of(root)
-    if slot is not None and local is local_of(slot.shard) and (bucket := slot.bucket()) is not None:
+    if (
+        slot is not None
+        and local is local_of(slot.shard)
+        and (bucket := bucket_of(slot)) is not None
+    ):
         if may_differ:
             bucket.doubt()
         bucket.front.follow_write(slot)
@@ -488,7 +497,7 @@ def _assign(func: Function, tensor: Tensor, values: Tensor) -> None:
         whole = wholes.joined(values) if isinstance(values, DTensor) else values
         values = wholes.sharded_like(whole, like)
     dtensors.rebind(like, values)
-    if like is slot.shard and (bucket := slot.bucket()) is not None:
+    if like is slot.shard and (bucket := bucket_of(slot)) is not None:
         bucket.shards.is_outdated = True
         if is_cut:
             bucket.doubt()
@@ -589,19 +598,19 @@ def _blank(root: DTensor) -> Tensor:
 
 
 def _whole_root(root: DTensor) -> Tensor:
-    if (slot := _slot_of(root)) is None or (bucket := slot.bucket()) is None:
+    if (slot := _slot_of(root)) is None or (bucket := bucket_of(slot)) is None:
         return dtensors.settled(root.full_tensor())
     if type(watch_of(root)) is Own:
         return root.to_local()
     if not (local_of(root).is_meta or _is_replicated(root)):
         bucket.meet(f"{slot.name} is sharded, so using its whole value")
-    return wholes.whole_with_gradient(root, slot)
+    return linking.whole_with_gradient(root, slot)
 
 
 def _dtype_to_compute_in(tensor: Tensor, others: set[torch.dtype]) -> torch.dtype:
     """The master's or the policy's, if other operands have that and none has the tensor's own."""
     slot = _slot_of(tensor)
-    if slot is None or tensor.dtype in others or (bucket := slot.bucket()) is None:
+    if slot is None or tensor.dtype in others or (bucket := bucket_of(slot)) is None:
         return tensor.dtype
     usual = slot.shard.dtype, bucket.compute_dtype(slot)
     return next((d for d in usual if d in others and tensor.dtype in usual), tensor.dtype)
@@ -613,27 +622,22 @@ def _expect_any_gradients(operands: list[Tensor]) -> None:
             _expect_any_gradient(root, slot)
 
 
-def _expect_any_gradient(tensor: DTensor, slot: "Slot") -> None:
+def _expect_any_gradient(tensor: DTensor, slot: Slot) -> None:
     """A custom Function gives this rank's whole gradient, and DTensor one in any placement."""
-    if not any(map(is_own_hook, (_compat.hooks_of(tensor) or {}).values())):
+    if OwnHook not in map(type, (_compat.hooks_of(tensor) or {}).values()):
         like = None if tensor is slot.shard else (tensor.device_mesh, tensor.placements)
-        hook = functools.partial(_conform, weakref.ref(slot), like)
-        tensor.register_hook(unserializable_hook(hook))
+        tensor.register_hook(OwnHook(_conform, weakref.ref(slot), like))
 
 
-def is_own_hook(hook: object) -> bool:
-    return getattr(hook, "func", None) is _conform
-
-
-def _conform(reference: "weakref.ref[Slot]", like: Any, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None or (slot := reference()) is None or (bucket := slot.bucket()) is None:
+def _conform(reference: weakref.ref[Slot], like: Any, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or (slot := reference()) is None or (bucket := bucket_of(slot)) is None:
         return None
     with _compat.quick_attributes():
         if isinstance(gradient, DTensor):
             if like is None and not dtensors.same_sharding(gradient, slot.shard):
                 gradient = gradient.redistribute(placements=slot.shard.placements)
         elif like is None:
-            gradient = wholes.reduced(gradient, slot, bucket)
+            gradient = wholes.reduced(gradient, slot, bucket.scale)
         else:
             mean = wholes.averaged(gradient, bucket.data.groups, bucket.scale)
             gradient = DTensor.from_local(mean, like[0])
@@ -657,7 +661,7 @@ def _full_tensor(method: Function, tensor: DTensor, **options: Any) -> Tensor:
             or options.get("grad_placements") is not None
         ):
             return method(tensor, **options)  # type: ignore[no-any-return]
-        return wholes.whole_with_gradient(tensor, slot)
+        return linking.whole_with_gradient(tensor, slot)
 
 
 @_compat.hide_from_compiler
@@ -666,11 +670,11 @@ def _to_local(method: Function, tensor: DTensor, **options: Any) -> Tensor:
     with _compat.quick_attributes():
         if slot is None or type(watch_of(tensor)) is Own:
             return method(tensor, **options)  # type: ignore[no-any-return]
-        if local_of(tensor) is local_of(slot.shard) and (bucket := slot.bucket()) is not None:
+        if local_of(tensor) is local_of(slot.shard) and (bucket := bucket_of(slot)) is not None:
             bucket.expose(slot)
         if not torch.is_grad_enabled() or options.get("grad_placements") is not None:
             return method(tensor, **options)  # type: ignore[no-any-return]
-        return wholes.local_with_gradient(tensor, slot)
+        return linking.local_with_gradient(tensor, slot)
 
 
 @_compat.hide_from_compiler
@@ -689,7 +693,7 @@ def _set_gradient(func: Function, tensor: Any, gradient: Tensor | None = None) -
     slot = _slot_of(tensor)
     if slot is not None and tensor is slot.shard:
         if gradient is None:
-            if (bucket := slot.bucket()) is not None:
+            if (bucket := bucket_of(slot)) is not None:
                 bucket.drop_unsynced(slot)
         elif type(gradient) is Tensor and gradient.shape == tensor.shape and not gradient.is_sparse:
             gradient = _follow(wholes.sharded_like(gradient, tensor), slot.watch)
@@ -698,9 +702,15 @@ def _set_gradient(func: Function, tensor: Any, gradient: Tensor | None = None) -
 
 def _register_hook(func: Function, tensor: Tensor, hook: Function) -> Any:
     slot = _slot_of(tensor)
-    if slot is not None and (bucket := slot.bucket()) is not None:
-        bucket.shards.is_hooked = True
+    if slot is not None and (bucket := bucket_of(slot)) is not None:
+        bucket.expect_hooks()
     return func(tensor, hook)
+
+
+def _leaves_of(slot: Slot) -> list[Tensor]:
+    """The gathered parameters of its shard: one for each unit that holds that."""
+    held = {bucket: each for each in holders_of({id(slot.shard)}) if (bucket := bucket_of(each))}
+    return [bucket.leaves[each.index] for bucket, each in held.items() if bucket.has_leaves()]
 
 
 def _edges(tensor: Any) -> list[Any]:
@@ -709,7 +719,7 @@ def _edges(tensor: Any) -> list[Any]:
     if slot is None or not tensor.requires_grad:
         return [tensor]
     with _compat.quick_attributes():
-        leaves = slot.leaves() if tensor is slot.shard else []
+        leaves = _leaves_of(slot) if tensor is slot.shard else []
         return [get_gradient_edge(each) for each in (tensor, *leaves) if each.requires_grad]
 
 
@@ -737,7 +747,7 @@ def _grad(func: Function, outputs: Any, inputs: Any, *args: Any, **options: Any)
         result, *of_leaves = (next(found) for _ in own)
         slot = _slot_of(tensor)
         with _compat.quick_attributes():
-            if slot is not None and of_leaves and (bucket := slot.bucket()) is not None:
+            if slot is not None and of_leaves and (bucket := bucket_of(slot)) is not None:
                 term = bucket.reduce_alone(slot, [each for each in of_leaves if each is not None])
                 result = term if result is None else result if term is None else result + term
             if result is None and not may_miss:
@@ -783,7 +793,7 @@ def _after_swap(tensor: Tensor, former: Tensor) -> None:
     if (slot := _slot_of(former)) is not None and slot.shard is tensor:
         vars(tensor).update({**vars(former), **vars(tensor), KEY: slot.watch})
         overrides.share_hooks(former, tensor)
-        if (bucket := slot.bucket()) is not None:
+        if (bucket := bucket_of(slot)) is not None:
             bucket.shards.is_outdated = True
             bucket.doubt()
 
@@ -804,8 +814,15 @@ _OF_THE_SHARD = (
 )
 
 
+def watched(slot: Slot) -> Slot:
+    """Every new slot must pass through here."""
+    slot.watch, slot.loan = Watch(weakref.ref(slot)), Loan(weakref.ref(slot))
+    _start_watching()
+    return slot
+
+
 @functools.cache
-def start_watching() -> None:
+def _start_watching() -> None:
     overrides.ask_instances()
     overrides.after_swaps(_after_swap)
     overrides.route_method("full_tensor", _full_tensor)

@@ -3,20 +3,16 @@
 Callers have switched `__torch_function__` off. Those that need the other ranks say so.
 """
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fsdpc import _compat
 from fsdpc._compat import devices, dtensors
-
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
-    from fsdpc._params.slots import Slot
+from fsdpc._params.slots import Slot
 
 
 def cut(whole: Tensor, like: DTensor) -> Tensor:
@@ -49,47 +45,6 @@ def joined(tensor: DTensor) -> Tensor:
     return whole.clone() if _compat.base_of(whole) is not None or whole is local else whole.detach()
 
 
-def whole_with_gradient(tensor: DTensor, slot: "Slot") -> Tensor:
-    """Collective. The shard's own gradient goes to the engine, to be reduced with the unit's."""
-    bucket = slot.bucket()
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return joined(tensor)
-    if tensor is slot.shard and bucket is not None and (leaf := bucket.leaf_for(slot)) is not None:
-        return _Linked.apply(leaf, functools.partial(joined, tensor))  # type: ignore[no-any-return]
-    everywhere = [Replicate()] * tensor.device_mesh.ndim
-    return local_with_gradient(tensor.redistribute(placements=everywhere), slot)
-
-
-class _Linked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, make: Any) -> Tensor:
-        return make()  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None
-
-
-def local_with_gradient(tensor: DTensor, slot: "Slot") -> Tensor:
-    """`to_local()`. Torch would take each rank's gradient of a replicated tensor for the mean."""
-    local, bucket = tensor.to_local(), slot.bucket()
-    if bucket is not None and local.grad_fn is not None:
-        mesh, ours = tensor.device_mesh, set(bucket.data.mesh.mesh.flatten().tolist())
-        copies = [
-            mesh.get_group(dim)
-            for dim, placement in enumerate(tensor.placements)
-            if placement.is_replicate()
-            and ours.issuperset(dist.get_process_group_ranks(mesh.get_group(dim)))
-        ]
-        if copies:
-            local.grad_fn.register_prehook(functools.partial(_average_first, copies, bucket))
-    return dtensors.settled(local)
-
-
-def _average_first(over: list[dist.ProcessGroup], bucket: "Bucket", grads: Any) -> Any:
-    return None if grads[0] is None else (averaged(grads[0], over, bucket.scale),)
-
-
 def averaged(gradient: Tensor, over: list[dist.ProcessGroup], scale: float) -> Tensor:
     """Collective. The mean, times `scale`."""
     return _Averaged.apply(gradient, over, scale)  # type: ignore[no-any-return]
@@ -111,13 +66,13 @@ class _Averaged(torch.autograd.Function):
         return _Averaged.apply(grads[0], ctx.over, ctx.scale), None, None
 
 
-def reduced(gradient: Tensor, slot: "Slot", bucket: "Bucket") -> DTensor:
+def reduced(gradient: Tensor, slot: Slot, scale: float) -> DTensor:
     """Collective. What this rank's gradient of a gathered parameter gives, with the others'."""
     shard = slot.shard
     dtype = shard.grad_dtype or gradient.dtype
     with torch.no_grad():
         local = slot.sharding.local_gradient(gradient.detach(), dtype).to(dtype)
-        rows = slot.sharding.rows_of(averaged(local, bucket.data.groups, bucket.scale))
+        rows = slot.sharding.rows_of(averaged(local, slot.sharding.data.groups, scale))
         result = dtensors.wrap_gradient(shard, rows.to(shard.device, copy=True))
     return with_graph(result, [gradient]) if gradient.requires_grad else result
 
@@ -155,14 +110,14 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def merge(edited: Tensor, slot: "Slot", bucket: "Bucket") -> None:
+def merge(edited: Tensor, slot: Slot, is_fake: bool) -> None:
     """Collective. Write to a shard what any rank has changed in its gathered parameter.
 
     Where ranks disagree, the first counts. What none has changed keeps the master's precision.
     """
-    local, data, dim = dtensors.local_of(slot.shard), bucket.data, slot.sharding.dim
+    local, data, dim = dtensors.local_of(slot.shard), slot.sharding.data, slot.sharding.dim
     before = local.to(data.device, edited.dtype)
-    if data.world == 1 or bucket.comm.peers.is_fake:
+    if data.world == 1 or is_fake:
         offers = slot.sharding.rows_of(edited)[None]
     elif edited.ndim == 0:
         offers = _from_each_rank(edited, data.shard_group)
@@ -174,7 +129,7 @@ def merge(edited: Tensor, slot: "Slot", bucket: "Bucket") -> None:
         dist.all_to_all_single(bits(received), bits(padded), group=data.shard_group)
         offers = received.unflatten(0, (data.world, -1))[:, : local.shape[dim]].movedim(1, dim + 1)
     after = _first_change(offers, before)
-    if bucket.replicas is not None and not bucket.comm.peers.is_fake:
+    if data.replica_group is not None and data.replica_group.size() > 1 and not is_fake:
         after = _first_change(_from_each_rank(after, data.replica_group), before)
     local.copy_(torch.where(_differs(after, before), after, local.to(data.device)))
 

@@ -40,14 +40,11 @@ class Call:
     _first_node = 0
     _earlier_nodes: Container[Any] = ()
     _is_transformed = False
+    _visit: Visit | None = None
     outcome = _C.NO_GRAPH  # also if forward raises
 
-    def __init__(self, visit: Visit | None, module: torch.nn.Module | None) -> None:
-        """`visit` is None for a call inside another of the unit, which needs no marks of its own.
-
-        `module` is None if the call is sure to be closed, even after Ctrl-C.
-        """
-        self._visit = visit if torch.is_grad_enabled() else None
+    def __init__(self, module: torch.nn.Module | None) -> None:
+        """`module` is None if the call is sure to be closed, even after Ctrl-C."""
         self.module = module
         self._inputs: list[tuple[torch.Tensor, Any]] = []  # and their nodes
         self._watched: dict[int, tuple[Any, int]] = {}  # by id: an input's hooks, and how many
@@ -55,10 +52,16 @@ class Call:
     # ---- Going in
 
     def enter(
-        self, arguments: Any, dtype: torch.dtype | None, device: torch.device | None, mark: bool
+        self,
+        arguments: Any,
+        dtype: torch.dtype | None,
+        device: torch.device | None,
+        visit: Visit | None,
+        mark: bool,
     ) -> Any:
-        """The arguments as forward should see them."""
-        if not self._is_transformed and transforms.are_in_use():
+        """The arguments as forward should see them. A call inside another has no `visit`."""
+        self._visit = visit if torch.is_grad_enabled() else None
+        if transforms.are_in_use():
             self._is_transformed = True
             if mark and transforms.is_tracing():
                 raise RuntimeError(
@@ -66,8 +69,6 @@ class Call:
                     "torch.func.linearize makes, would outlive its gathered parameters; use "
                     "torch.func.jvp, or trace and run inside fsdpc.gathered(model)"
                 )
-            with transforms.inside():
-                return self.enter(arguments, dtype, device, mark)
         args, kwargs = self._arguments = arguments
         converts = dtype is not None or device is not None
         if self._visit is None and not converts:

@@ -10,8 +10,12 @@ import torch
 from torch import nn
 
 from fsdpc._compat import dtensors, grad_dtypes, overrides
+from fsdpc._params.bucket import bucket_of
 from fsdpc._params.slots import Slot, owner_of, slots_of
-from fsdpc._units.tree import link, units_in
+from fsdpc._params.watch import watched
+from fsdpc._units.model import link
+from fsdpc._units.roots import roots_beside
+from fsdpc._units.tree import units_in
 from fsdpc._units.unit import Unit
 
 
@@ -26,7 +30,7 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
         (slot, bucket)
         for layer in (module.modules() if units else ())
         for slot in slots_of(layer)
-        if (bucket := slot.bucket()) is not None and id(bucket.unit()) not in memo
+        if (bucket := bucket_of(slot)) is not None and id(bucket.unit()) not in memo
     ]
     buckets = [bucket for unit in units for bucket in unit.buckets] + [
         bucket for _, bucket in strays
@@ -50,7 +54,7 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
         for unit in units:
             for name in ("forward_prefetch", "backward_prefetch"):
                 targets = [memo.get(id(target)) for target in getattr(unit, name)]
-                setattr(memo[id(unit)], name, [t for t in targets if t is not None])
+                setattr(memo[id(unit)], name, tuple(filter(None, targets)))
     return twin
 
 
@@ -73,14 +77,13 @@ def _copy_unit(unit: Unit, extra: list[Slot], memo: dict[int, Any]) -> None:
         holder = copy.deepcopy(old.module(), memo)
         if holder is None:  # the layer was replaced after sharding
             continue
-        slot = Slot(old.name, holder, old.key, old.sharding, old.dtype)
+        slot = watched(Slot(old.name, holder, old.key, old.sharding, old.dtype))
         slot.shard = memo[id(old.shard)]
         slot.is_borrowed = old.is_borrowed and owner_of(slot.shard) is not None
         slots.append(slot)
     twin: Unit = memo[id(unit)]
     twin.__init__(modules, slots, unit.data, dataclasses.replace(unit.options))  # type: ignore[misc]
-    twin.ticket.is_copy = True
-    twin.gathers_in_backward, twin.open_reductions = unit.gathers_in_backward, unit.open_reductions
+    roots_beside(twin).add(twin, is_copy=True)
     for slot in slots:
         slot.take_over(slot.shard)
     copies = memo.setdefault(id(copy_module), set())

@@ -13,22 +13,16 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fsdpc import _compat
+from fsdpc import _C, _compat
 from fsdpc._compat import transforms
 
 clock = itertools.count()
 _time = operator.attrgetter("returned_at")
-
-
-class Listener(Protocol):
-    def reach_output(self, visit: "Visit", time: int) -> None: ...
-    def reach_input(self, visit: "Visit") -> None: ...
-    def open_visits(self) -> Iterable["Visit"]: ...
 
 
 class _TensorHook(functools.partial[None]):
@@ -41,7 +35,7 @@ class Visit:
     returned_at = source = -1  # if it returns an older tensor: the time, and that node's number
     backward = -1  # the last one that has reached it
 
-    def __init__(self, unit: Listener) -> None:
+    def __init__(self, unit: _C.Unit) -> None:
         self.unit = unit
         self.began = next(clock)
         self.inputs = 0  # how many need a gradient
@@ -67,32 +61,26 @@ class Visit:
     @_compat.hide_from_compiler
     def reach_output(self, time: int, number: int, *_: Any) -> None:
         """Backward is at a node that was there at `time`, when the newest one had that `number`."""
-        if transforms.are_active():
-            return transforms.outside(self.reach_output, time, number)
         self.backward = _compat.current_backward()
         if time < _bypassed.latest:
             _bypassed.catch_up(time, number)
-        return self.unit.reach_output(self, time)
+        self.unit.reach_output(self, time)
 
     @_compat.hide_from_compiler
     def _reach_input(self, number: int, gradient: torch.Tensor | None) -> None:
-        if transforms.are_active():
-            return transforms.outside(self._reach_input, number, gradient)
         if self.began < _bypassed.latest and gradient is not None:
             _bypassed.catch_up(self.began, number)
         self.unit.reach_input(self)
         if torch.is_grad_enabled():
             self._mark_gradient(gradient)
-        return None
 
     def _mark_gradient(self, gradient: torch.Tensor | None) -> None:
         """With create_graph, an input's gradient is the output of a new graph."""
         if gradient is None or self.backward != _compat.current_backward():
             return
-        with transforms.inside():
-            strands = transforms.strands_of([gradient])
+        strands = transforms.strands_of([gradient])
         # It may run through any unit that backward is in, whose inputs may never be reached.
-        visits = dict.fromkeys([*self.unit.open_visits(), self])
+        visits = dict.fromkeys([*self.unit.model.visits, self])
         for strand, visit in itertools.product(strands, visits):
             if (node := strand.grad_fn) is not None:
                 node.register_prehook(functools.partial(visit.reach_output, next(clock), -1))

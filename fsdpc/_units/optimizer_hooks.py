@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,28 +20,19 @@ from fsdpc import _compat
 from fsdpc._comm.across import combined
 from fsdpc._compat import clipping, optimizers
 from fsdpc._compat.adam import step_adam_locally
+from fsdpc._params.bucket import Bucket, bucket_of
 from fsdpc._params.leaves import Leaf, slot_of_leaf
 from fsdpc._params.sharding import check_own_part
 from fsdpc._params.slots import Slot, has_fresh_gradient, holders_of, owner_of, successor_of
+from fsdpc._units.model import Model, linked_units, model_of, unsettled
+from fsdpc._units.unit import Unit
 
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
-    from fsdpc._units.model import Model
-    from fsdpc._units.unit import Unit
-
-_units: "weakref.WeakSet[Unit]" = weakref.WeakSet()
-# Those that may be in a backward, or hold gradients that have not reached the shards.
-unsettled: "weakref.WeakSet[Model]" = weakref.WeakSet()
-whole_buckets: list["Bucket"] = []  # those inside `fsdpc.gathered`
-
-
-def watch(units: Iterable["Unit"]) -> None:
-    _register_hooks()
-    _units.update(units)
+_has_copy = operator.attrgetter("has_copy")
+whole_buckets: list[Bucket] = []  # those inside `fsdpc.gathered`
 
 
 @functools.cache
-def _register_hooks() -> None:
+def register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_drop_stale_copies)
     step_adam_locally(lambda param: owner_of(param) is not None)
@@ -70,9 +62,9 @@ def _params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
-def _units_holding(params: Iterable[torch.Tensor]) -> dict["Unit", None]:
+def _units_holding(params: Iterable[torch.Tensor]) -> dict[Unit, None]:
     """In the parameters' order, which is the same on every rank."""
-    buckets = dict.fromkeys(slot.bucket() for slot in holders_of(dict.fromkeys(map(id, params))))
+    buckets = dict.fromkeys(bucket_of(slot) for slot in holders_of(dict.fromkeys(map(id, params))))
     return dict.fromkeys(filter(None, (bucket.unit() for bucket in buckets if bucket is not None)))
 
 
@@ -84,9 +76,9 @@ def settle_gradients(params: Iterable[torch.Tensor], what: str) -> None:
     if unsettled and not _compat.in_backward():
         models: dict[Model, set[Unit]] = {}
         for unit in _units_holding(params):
-            unit.model.discard_failed_backward()
-            unit.model.refuse_while_finalizing(unit, what)
-            models.setdefault(unit.model, set()).add(unit)
+            (model := model_of(unit)).discard_failed_backward()
+            model.refuse_while_finalizing(unit, what)
+            models.setdefault(model, set()).add(unit)
         for model, units in models.items():
             model.sync(units)
 
@@ -165,11 +157,11 @@ def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimizer may write through raw memory, which nothing else would show."""
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     # Usually nothing is gathered. Asking every unit shows that sooner, unless few were stepped.
-    if count >= len(_units) and not any(unit.has_copy() for unit in list(_units)):
+    if count >= len(linked_units) and not any(map(_has_copy, list(linked_units))):
         return
-    stale = [unit for unit in _units_holding(_params_of(optimizer)) if unit.has_copy()]
+    stale = [unit for unit in _units_holding(_params_of(optimizer)) if unit.has_copy]
     if _compat.in_backward():  # from a hook on another of a unit's parameters, or its last use
-        stale = [unit for unit in stale if not unit.in_backward()]
+        stale = [unit for unit in stale if not unit.in_backward]
     else:
         for model in {unit.model for unit in stale if unit.model.lead is not None}:
             model.forget_calls()
@@ -198,7 +190,7 @@ def _unscale(optimizer: torch.optim.Optimizer, unscale: Any) -> Any:
 
 def _drop_unsynced(params: Iterable[torch.Tensor]) -> None:
     for slot in holders_of(dict.fromkeys(map(id, shards_behind(list(params))))):
-        if (bucket := slot.bucket()) is not None:
+        if (bucket := bucket_of(slot)) is not None:
             bucket.drop_unsynced(slot)
 
 

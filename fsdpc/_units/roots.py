@@ -11,13 +11,12 @@ import struct
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from torch.distributed.tensor import DTensor
 
-if TYPE_CHECKING:
-    from fsdpc._units.model import Model
-    from fsdpc._units.unit import Unit
+from fsdpc import _C
+from fsdpc._comm.comm import Comm
+from fsdpc._units.unit import Unit
 
 _SIZE = struct.Struct("I")
 
@@ -31,10 +30,10 @@ class Number(int):
 class Ticket:
     """A unit's claim to a number, which lapses when another unit encloses it."""
 
-    def __init__(self) -> None:
-        self.root: weakref.ref[Unit] | None = None
+    def __init__(self, root: Unit, is_copy: bool) -> None:
+        self.root = weakref.ref(root)
         self.description = b""  # as it was sharded, so that later changes keep twins apart
-        self.is_real = self.is_copy = False
+        self.is_real, self.is_copy = False, is_copy
         self.number = 0
 
 
@@ -45,21 +44,21 @@ class Roots:
     """
 
     def __init__(self) -> None:
+        self._tickets: weakref.WeakKeyDictionary[Unit, Ticket] = weakref.WeakKeyDictionary()
         self._waiting: dict[Ticket, None] = {}
         self._sizes: dict[int, bytearray] = {}  # by signature; the engine reads them in place
 
-    def add(self) -> Ticket:
-        ticket = Ticket()
+    def add(self, unit: Unit, is_copy: bool = False) -> None:
+        self._tickets[unit] = ticket = Ticket(unit, is_copy)
         self._waiting[ticket] = None
-        return ticket
 
-    def discard(self, ticket: Ticket) -> None:
-        self._waiting.pop(ticket, None)
+    def discard(self, unit: Unit) -> None:
+        self._waiting.pop(self._tickets[unit], None)
 
-    def number_of(self, ticket: Ticket, units: Sequence["Unit"], in_use: bool) -> int:
+    def number_of(self, units: Sequence[Unit], in_use: bool) -> int:
         """For a model, whose root comes first. It is 0 until `settle` gives the units another."""
-        if ticket.root is None:
-            ticket.root, ticket.description = weakref.ref(units[0]), _describe(units)
+        ticket = self._tickets[units[0]]
+        ticket.description = ticket.description or _describe(units)
         ticket.is_real = ticket.is_real or not all(s.is_meta for s in _shards_of(units[0]))
         if in_use or any(bucket.is_connected for unit in units for bucket in unit.buckets):
             self.settle()
@@ -68,13 +67,13 @@ class Roots:
     def settle(self) -> None:
         """Comes before a unit's first collective, since its root may never be called."""
         for ticket in list(self._waiting):
-            root = None if ticket.root is None else ticket.root()
+            root = ticket.root() if ticket.description else None
             first = None if root is None else next(_shards_of(root), None)
             if ticket.is_real or (first is not None and not first.is_meta):
                 self._count(ticket)
                 _announce(ticket.number, getattr(root, "model", None))
             if ticket.number or root is None:
-                self.discard(ticket)
+                self._waiting.pop(ticket, None)
 
     def _count(self, ticket: Ticket) -> None:
         made = "a copy" if ticket.is_copy else "an original"
@@ -86,12 +85,23 @@ class Roots:
         _SIZE.pack_into(size, 0, number)
 
 
-def _shards_of(root: "Unit") -> Iterator[DTensor]:
+_roots: weakref.WeakKeyDictionary[Comm, Roots] = weakref.WeakKeyDictionary()
+
+
+def roots_beside(unit: Unit) -> Roots:
+    comm = unit.buckets[0].comm
+    if comm not in _roots:
+        _roots[comm] = Roots()
+        comm.before_connect = _roots[comm].settle
+    return _roots[comm]
+
+
+def _shards_of(root: Unit) -> Iterator[DTensor]:
     """Those that its modules hold now; a unit learns of `to_empty` only when it is used."""
     return (p for module in root.modules() for p in module.parameters() if isinstance(p, DTensor))
 
 
-def _describe(units: Sequence["Unit"]) -> bytes:
+def _describe(units: Sequence[Unit]) -> bytes:
     """In the form of csrc/core/description.h. On other meshes, these ranks may rightly differ."""
     comm = units[0].buckets[0].comm
     found = sorted(
@@ -108,7 +118,7 @@ def _describe(units: Sequence["Unit"]) -> bytes:
     return "".join([*lines, "a parameter\tmissing\n"]).encode()
 
 
-def _announce(number: int, model: "Model | None") -> None:
+def _announce(number: int, model: _C.Model | None) -> None:
     """A model that is gone needs no number, and one that is being linked gets it from there."""
     units = [] if model is None else model.units
     for unit in units:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,11 +17,9 @@ from torch.utils.hooks import unserializable_hook
 from fsdpc import _C, _compat
 from fsdpc._compat import dtensors, overrides
 from fsdpc._params import wholes
+from fsdpc._params.bucket import Bucket
 from fsdpc._params.slots import UNIT, slots_of
-
-if TYPE_CHECKING:
-    from fsdpc._params.bucket import Bucket
-    from fsdpc._units.unit import Unit
+from fsdpc._units.unit import Unit
 
 IGNORED = "_fsdpc_ignored"  # on a module: the names of its `ignored_params`
 _CENSUS = "_fsdpc_census"
@@ -33,7 +31,7 @@ class _Census:
     The root module holds this, since what a unit holds lives as long as any of its graphs.
     """
 
-    def __init__(self, root: nn.Module, unit: "Unit") -> None:
+    def __init__(self, root: nn.Module, unit: Unit) -> None:
         self._tables: list[dict[str, Any]] = []
         self._open: list[dict[str, Any]] = []  # in which a replacement would go unnoticed
         self.strays = list(self._visit(root, "", unit, set()))
@@ -50,8 +48,8 @@ class _Census:
         return self._sign() == self._signature
 
     def _visit(
-        self, module: nn.Module, path: str, unit: "Unit", seen: set[int]
-    ) -> Iterator[tuple[str, nn.Parameter, "Unit"]]:
+        self, module: nn.Module, path: str, unit: Unit, seen: set[int]
+    ) -> Iterator[tuple[str, nn.Parameter, Unit]]:
         own = vars(module).get(UNIT)
         is_torchs = own is None and isinstance(module, torch.distributed.fsdp.FSDPModule)
         if id(module) in seen or is_torchs or _compat.is_replicated(module):
@@ -72,7 +70,7 @@ class _Census:
             yield from self._visit(child, f"{path}{name}.", own or unit, seen)
 
 
-def _strays_of(root: "Unit") -> Iterator[tuple[str, nn.Parameter, "Unit"]]:
+def _strays_of(root: Unit) -> Iterator[tuple[str, nn.Parameter, Unit]]:
     for module in root.modules():
         census = vars(module).get(_CENSUS)
         if census is None or not census.holds():
@@ -83,7 +81,7 @@ def _strays_of(root: "Unit") -> Iterator[tuple[str, nn.Parameter, "Unit"]]:
                 yield name, param, unit
 
 
-def expect_strays(root: "Unit") -> None:
+def expect_strays(root: Unit) -> None:
     """After a forward without a graph, a backward may reach them and no unit."""
     for _, param, unit in _strays_of(root):
         _hook_once(param, _on_gradient, unit)
@@ -96,12 +94,12 @@ def _hook_once(param: nn.Parameter, function: Any, owner: Any) -> bool:
     return is_new
 
 
-def _on_gradient(reference: "weakref.ref[Unit]", gradient: torch.Tensor | None) -> None:
+def _on_gradient(reference: weakref.ref[Unit], gradient: torch.Tensor | None) -> None:
     if (unit := reference()) is not None:
         unit.model.join_backward()
 
 
-def average_strays(root: "Unit") -> bool:
+def average_strays(root: Unit) -> bool:
     """Collective, if any trains. Returns whether some wait for a backward with sync."""
     waiting = False
     for name, param, unit in _strays_of(root):
@@ -111,7 +109,7 @@ def average_strays(root: "Unit") -> bool:
     return waiting
 
 
-def _is_copied(param: torch.Tensor, bucket: "Bucket") -> bool:
+def _is_copied(param: torch.Tensor, bucket: Bucket) -> bool:
     """Whether the data-parallel ranks all hold the same part of it."""
     if not isinstance(param, DTensor):
         return True
@@ -128,7 +126,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _average(name: str, param: nn.Parameter, bucket: "Bucket") -> None:
+def _average(name: str, param: nn.Parameter, bucket: Bucket) -> None:
     """The mean of `.grad` leaves what earlier backwards have put there as it is."""
     what = f"{name} was added after fully_shard, so averaging its gradient"
     [used] = bucket.on_any_rank([param.grad is not None], what)
@@ -145,14 +143,14 @@ def _average(name: str, param: nn.Parameter, bucket: "Bucket") -> None:
         local.copy_(wholes.averaged(local.to(bucket.data.device), bucket.data.groups, 1.0))
 
 
-def _scale(reference: "weakref.ref[Bucket]", gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _scale(reference: weakref.ref[Bucket], gradient: torch.Tensor | None) -> torch.Tensor | None:
     bucket = reference()
     return (
         None if gradient is None or bucket is None or bucket.scale == 1 else gradient * bucket.scale
     )
 
 
-def _check_equal(name: str, param: nn.Parameter, bucket: "Bucket") -> None:
+def _check_equal(name: str, param: nn.Parameter, bucket: Bucket) -> None:
     values = wholes.bits(_local(param).detach().cpu()).numpy()
     digest, differs = hashlib.sha256(values.data).digest(), False
     for comm in bucket.all_comms():

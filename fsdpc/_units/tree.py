@@ -1,33 +1,30 @@
 """The units in a tree of modules: which is the root, what they are called, and their ties."""
 
 import collections
-from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fsdpc._params.bucket import bucket_of
 from fsdpc._params.slots import UNIT, Slot, slots_of
-from fsdpc._units.model import Model
-
-if TYPE_CHECKING:
-    from fsdpc._units.unit import Unit
+from fsdpc._units.unit import Unit
 
 
-def unit_of(module: nn.Module) -> "Unit | None":
+def unit_of(module: nn.Module) -> Unit | None:
     return vars(module).get(UNIT)
 
 
-def units_in(module: nn.Module) -> list["Unit"]:
+def units_in(module: nn.Module) -> list[Unit]:
     """The units at and below a module, each once, and each parent before its children."""
     units = (unit_of(submodule) for submodule in module.modules())
     return list(dict.fromkeys(unit for unit in units if unit is not None))
 
 
-def sharded_units(model: nn.Module, caller: str) -> list["Unit"]:
+def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
     """The units in a user's module, after those outside it that own some of its parameters."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} takes an nn.Module, not {type(model).__name__}")
     inside = units_in(model)
-    buckets = (slot.bucket() for module in model.modules() for slot in slots_of(module))
+    buckets = (bucket_of(slot) for module in model.modules() for slot in slots_of(module))
     owners = {bucket.unit() for bucket in buckets if bucket is not None} - {None, *inside}
     for unit in (*owners, *inside):
         unit.model.discard_failed_backward()
@@ -39,8 +36,8 @@ def sharded_units(model: nn.Module, caller: str) -> list["Unit"]:
     return [*sorted(owners, key=lambda unit: unit.name), *inside]
 
 
-def link(root: "Unit", at_use: bool = False) -> None:
-    """Make `root` lead the units below it, and name them and their parameters by their paths."""
+def arrange(root: Unit, at_use: bool) -> tuple[Unit, ...]:
+    """The units from `root` down. It names them and their parameters by path, and moves ties."""
     modules = root.modules()
     paths: dict[int, str] = {}
     for i, module in enumerate(modules):
@@ -55,29 +52,15 @@ def link(root: "Unit", at_use: bool = False) -> None:
                 slot.name = f"{path}.{slot.key}" if path else slot.key
     _move_ties(chains, at_use)
 
-    before = getattr(root, "model", None)
-    model = before if before is not None and before.units == list(chains) else Model(list(chains))
-    if before is not None:
-        model.is_last_backward = before.is_last_backward
-        model.optimizer_event = before.optimizer_event
-    model.is_linked = at_use
-    for unit in chains:
-        if unit is not root:
-            unit.buckets[0].comm.roots.discard(unit.ticket)
-    number = root.buckets[0].comm.roots.number_of(root.ticket, list(chains), at_use)
-    for unit in chains:
-        unit.model = model
-        unit.configure(root=unit is root)
-        for bucket in unit.buckets:
-            bucket.set_name(unit.name, number, len(chains))
+    return tuple(chains)
 
 
-def _chains(root: "Unit") -> dict["Unit", list["Unit"]]:
+def _chains(root: Unit) -> dict[Unit, list[Unit]]:
     """For each unit, those that enclose all of its modules: from the root down to itself."""
     chains: dict[Unit, list[Unit]] = {}
     seen: set[tuple[int, int]] = set()
 
-    def visit(module: nn.Module, above: list["Unit"]) -> None:
+    def visit(module: nn.Module, above: list[Unit]) -> None:
         if (key := (id(module), id(above[-1]) if above else 0)) in seen:
             return
         seen.add(key)
@@ -92,11 +75,11 @@ def _chains(root: "Unit") -> dict["Unit", list["Unit"]]:
     return chains
 
 
-def _shared(a: list["Unit"], b: list["Unit"]) -> list["Unit"]:
+def _shared(a: list[Unit], b: list[Unit]) -> list[Unit]:
     return [unit for unit in a if unit in b]
 
 
-def _move_ties(chains: dict["Unit", list["Unit"]], at_use: bool) -> None:
+def _move_ties(chains: dict[Unit, list[Unit]], at_use: bool) -> None:
     """A parameter that several units use moves to the nearest unit that encloses them all."""
     holders: dict[int, list[tuple[Unit, Slot]]] = collections.defaultdict(list)
     for unit in chains:

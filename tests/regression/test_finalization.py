@@ -49,7 +49,7 @@ def test_finalizing_reduces_once_and_reshards(rank, world, async_op):
             handle.wait()
         twins.check_gradients()
         assert gathered_units(twins) == set()
-        assert not twins.model.first._fsdpc_unit.has_copy()
+        assert not twins.model.first._fsdpc_unit.has_copy
         assert reductions(twins) == [world // 2] * 3
         twins.step()
 

@@ -306,7 +306,7 @@ def test_in_the_current_stream_a_forward_prefetches_only_on_request(rank, world)
     twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
     model, early = twins.model, []
     model.first[0].register_forward_pre_hook(
-        lambda *_: early.append(model.second._fsdpc_unit.has_copy())
+        lambda *_: early.append(model.second._fsdpc_unit.has_copy)
     )
     twins.train(steps=2)
     model.set_unshard_in_current_stream(True)

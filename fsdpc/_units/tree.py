@@ -113,6 +113,7 @@ def _move_ties(chains: dict[Unit, list[Unit]], at_use: bool) -> None:
         unit for unit, slots in members.items() if any(s in moves for s in (*slots, *unit.slots()))
     ]
     for unit in changed:
-        unit.reshard()
+        for bucket in unit.buckets:
+            bucket.reshard(False)
     for unit in reversed(changed):  # those that lose a parameter before those that adopt it
         unit.set_slots(members[unit])

@@ -32,12 +32,12 @@ demo: $(VENV)/.built ## train a small GPT on two ranks
 test: $(VENV)/.built $(VENV)/.test ## run the everyday tests; with ARGS=--slow, the others too
 	$(PYTEST) $(ARGS)
 
-test-backends: $(VENV)/.built $(VENV)/.test ## run the regression suite on every backend that needs no GPU
+test-backends: $(VENV)/.built $(VENV)/.test ## run the training suite on every backend that needs no GPU
 	$(PYTEST) --backend $(BACKENDS) $(ARGS)
 
 test-libraries: $(VENV)/.built $(VENV)/.test $(VENV)/.libraries ## test with Transformers, Accelerate, PEFT, Lightning and torchao; downloads two models
 	$(BIN)/python -m pytest tests/libraries $(ARGS)
-	$(BIN)/python -m pytest tests/regression/test_tensor_subclasses.py --slow --backend shm -k torchao
+	$(BIN)/python -m pytest tests/training/test_tensor_subclasses.py --slow --backend shm -k torchao
 
 test-packages: $(VENV)/.built $(VENV)/.test $(VENV)/.lint ## install and train in fresh environments; try other Pythons, clang and aarch64
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
@@ -50,7 +50,7 @@ gpu-check: ## prove and time the GPU path in under ten minutes; offline if PYTHO
 	fi
 
 sanitize: $(VENV)/.built $(VENV)/.test ## run only the C tests, under the sanitizers
-	$(BIN)/python -m pytest tests/test_c.py $(ARGS)
+	$(BIN)/python -m pytest tests/c/test_c.py $(ARGS)
 
 bench: $(VENV)/.built ## time a step beside FSDP2, DDP and the baseline
 	$(BIN)/python -m benchmarks.step $(ARGS)

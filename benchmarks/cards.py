@@ -1,4 +1,4 @@
-"""Where tests/backends.py finds `take_card`."""
+"""Where tests/support/backends.py finds `take_card`."""
 
 from fsdpc._check.cards import take_card
 

@@ -2,7 +2,7 @@
 //
 // A block does one tile of one run. The file needs no toolkit header and its threads never
 // cooperate: NVRTC can compile it anywhere, and the tests run it on the host, one thread after
-// another. tests/test_machine_code.py holds what the compiler makes of it.
+// another. tests/gpu/test_machine_code.py holds what the compiler makes of it.
 #include "table.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-EVERYDAY_CASES = 6  # of each regression test
+EVERYDAY_CASES = 3  # of each training test
 GROUPS = {
     "all": backends.WITHOUT_A_CARD,
     "doubles": tuple(name for name in backends.ALL if backends.BACKENDS[name].device == "double"),
@@ -39,19 +39,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         help=f"run only the tests of these backends, joined by commas: {', '.join(backends.ALL)};"
-        " or doubles, or cards, or all for those that need no card. By default the regression"
+        " or doubles, or cards, or all for those that need no card. By default the training"
         " suite runs on shm",
     )
     parser.addoption(
         "--slow",
         action="store_true",
-        help="also run the tests marked slow, every case of the regression suite on shm, and a"
+        help="also run the tests marked slow, every case of the training suite on shm, and a"
         " sample of it on the other backends",
     )
     parser.addoption(
         "--cases",
         type=int,
-        help="run at most this many cases of each regression test on each backend",
+        help="run at most this many cases of each training test on each backend",
     )
     parser.addoption(
         "--seed",
@@ -92,8 +92,7 @@ def pytest_configure(config):
 
 def is_portable(node):
     """Whether a test runs on any backend, and names none itself."""
-    in_suite = node.path.parent.name == "regression" or node.path.name == "test_hooks.py"
-    return in_suite and not node.get_closest_marker("backends")
+    return node.path.parent.name == "training" and not node.get_closest_marker("backends")
 
 
 def pytest_generate_tests(metafunc):

@@ -174,7 +174,7 @@ static PyObject *set_collectives(py_bucket *self, PyObject *args) {
         conclude(self, fsdpc_bucket_set_transport(&self->bucket, transport, &error), &error));
 }
 
-// Gives what `family` points into, or NULL with an exception. See Number, in _roots.py.
+// Gives what `family` points into, or NULL with an exception. See Number, in _units/roots.py.
 static PyObject *read_family(PyObject *number, fsdpc_family *family) {
     PyObject *parts = PyObject_GetAttrString(number, "family"), *size;
     if (parts && PyArg_ParseTuple(parts, "yIY", &family->description, &family->signature, &size)) {

@@ -67,7 +67,7 @@ def test_rows_are_shared_out_as_torch_does(world):
 
 @pytest.mark.slow
 def test_the_manuals_script_runs_under_torchrun(tmp_path):
-    page = (Path(__file__).parents[1] / "docs/flat.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/flat.md").read_text()
     script = re.search(r"```python\n(.*?)```", page, re.S)[1] + "assert group.world_size == 2\n"
     (tmp_path / "script.py").write_text(script)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -1,4 +1,4 @@
-"""Small models that several regression tests share."""
+"""Small models that several training tests share."""
 
 import operator
 

@@ -45,7 +45,7 @@ def test_our_structures_have_the_layout_of_torchs_header():
             checks.append(f"sizeof((({ours} *)0)->{field}) == sizeof((({theirs} *)0)->{field})")
     source = '#include <ATen/dlpack.h>\n#include "python/dlpack.h"\n'
     source += "".join(f'_Static_assert({check}, "{check}");\n' for check in checks)
-    includes = [Path(torch.__file__).parent / "include", Path(__file__).parents[1] / "csrc"]
+    includes = [Path(torch.__file__).parent / "include", Path(__file__).parents[2] / "csrc"]
     command = [*shlex.split(os.environ.get("CC", "cc")), "-fsyntax-only", "-xc", "-"]
     command += [f"-I{path}" for path in includes]
     result = subprocess.run(command, input=source, text=True, capture_output=True)

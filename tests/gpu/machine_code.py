@@ -1,6 +1,6 @@
 """Reads a cubin for what decides the speed of a kernel that only streams through memory.
 
-    python tests/machine_code.py nvdisasm kernels.cubin
+    python tests/gpu/machine_code.py nvdisasm kernels.cubin
 
 The hardware does not look for dependencies. The compiler gives each load one of six scoreboards,
 and each later instruction a mask of those that it must wait for. So the loads in flight are those

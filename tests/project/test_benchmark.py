@@ -27,7 +27,7 @@ def test_one_command_measures_every_contender(tmp_path):
     args += ["--contenders", *CONTENDERS]
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks.step", *args, "--json", tmp_path / "run.json"],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         timeout=180,
@@ -56,7 +56,7 @@ def test_one_command_measures_every_contender(tmp_path):
 def test_the_benchmarks_of_parts_print_their_tables(command, rows):
     result = subprocess.run(
         [sys.executable, "-m", *f"benchmarks.{command}".split()],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         timeout=180,

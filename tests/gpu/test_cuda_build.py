@@ -21,7 +21,7 @@ import torch
 
 from fsdpc import _C
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TOOLKIT = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
 FATBIN_MAGIC = b"\x50\xed\x55\xba"
 

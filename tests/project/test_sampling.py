@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-FILES = ["tests/regression/test_norms.py", "tests/regression/test_divide_factor.py"]
+FILES = ["tests/training/test_norms.py", "tests/training/test_divide_factor.py"]
 
 pytestmark = pytest.mark.slow
 
 
 def run_pytest(*options):
     command = [sys.executable, "-m", "pytest", "--quiet", *options, *FILES]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 def collect(*options):

@@ -13,7 +13,7 @@ import torch
 from fsdpc import _C
 from fsdpc._compat import devices
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

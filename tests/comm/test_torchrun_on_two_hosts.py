@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from fsdpc import MixedPrecisionPolicy
 from fsdpc._comm.comm import comm_of
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 DEMO = TESTS.parent / "examples" / "train_gpt.py"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for examples; nothing else is in the namespaces
 
@@ -75,7 +75,7 @@ def hosts(tmp_path_factory):
 
 def torchrun(hosts, ranks_per_host, folder, script, *args):
     """What the first host printed. Both must end well."""
-    paths = [TESTS, TESTS.parent, *filter(None, [os.getenv("PYTHONPATH")])]
+    paths = [TESTS / "support", TESTS, TESTS.parent, *filter(None, [os.getenv("PYTHONPATH")])]
     env = {name: value for name, value in os.environ.items() if not name.startswith("FSDPC_")}
     env |= {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     logs = [folder / f"host{number}.log" for number in range(2)]

@@ -1,6 +1,6 @@
 """The devices and transports that a test's ranks can run on.
 
-The regression suite and test_hooks.py run on those that `--backend` names. Any other test runs on
+The training suite runs on those that `--backend` names. Any other test runs on
 the first, unless it names its own:
 
     @pytest.mark.backends("c10d", "double-nccl")    # or *backends.ALL

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TOPICS = [
     "plan",
     "kernels",
     "numbers",
-    "states",
+    "step",
     "order",
     "faults",
     "history",

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_module
 import fsdpc
 from fsdpc._compat import required
 
-PAGE = (Path(__file__).parent.parent / "docs" / "compatibility.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
 PACKAGE = Path(fsdpc.__file__).parent
 NAMES = sys.modules["torch.distributed.fsdp._fully_shard"].__all__
 

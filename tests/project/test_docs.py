@@ -10,7 +10,7 @@ from ranks import run_ranks
 
 import fsdpc
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OWN_TESTS = {"libraries.md"}  # its scripts need the optional libraries
 

@@ -1,6 +1,6 @@
 """torch.distributed.checkpoint: resuming, resharding, exporting, and moving to and from FSDP2.
 
-`python tests/test_checkpoints.py` writes the fixture again, with the installed torch's FSDP2.
+`python tests/with_torch/test_checkpoints.py` writes the fixture again, with the installed torch's FSDP2.
 """
 
 import copy
@@ -174,7 +174,7 @@ def test_a_checkpoint_that_fsdp2_wrote_earlier_resumes(rank, world, tmp_path):
 
 
 def test_the_documented_job_resumes_where_it_stopped(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
     script = re.search(r"```python\n(.*?)dist.destroy", page, re.S)[1]
 
     def run(rank, world):

@@ -149,8 +149,8 @@ if rank:
 @pytest.mark.parametrize("hung", ["", "all-gather"], ids=["queued", "hung"])
 def test_exit_waits_for_queued_work_but_not_for_ever(backend, tmp_path, hung):
     backend.prepare()
-    tests = Path(__file__).parent
-    path = os.pathsep.join(map(str, [tests, tests.parent]))
+    tests = Path(__file__).parents[1]
+    path = os.pathsep.join(map(str, [tests / "support", tests, tests.parent]))
     environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with contextlib.ExitStack() as cleanup:

@@ -24,6 +24,8 @@ const fsdpc_spec awkward_specs[] = {
 };
 const int awkward_count = LENGTH(awkward_specs);
 
+static fsdpc_comm *comm_of(const block *b) { return b->comm ? b->comm : &b->rank->comm; }
+
 // ---- Values
 
 static fsdpc_dtype part_of(fsdpc_dtype dtype) {
@@ -61,10 +63,11 @@ static int64_t count_values(const fsdpc_spec *spec, int first) {
 // Keeps this rank's share, picked element by element, unlike the plan. Returns its length.
 static int64_t keep_share(const block *b, int i, double *values) {
     const fsdpc_spec *spec = &b->specs[i];
-    int64_t rows = spec->shape[spec->dim], chunk = (rows + b->rank->world - 1) / b->rank->world;
+    const fsdpc_host *host = &comm_of(b)->host;
+    int64_t rows = spec->shape[spec->dim], chunk = (rows + host->world - 1) / host->world;
     int64_t all = count_values(spec, 0), inner = count_values(spec, spec->dim + 1), count = 0;
     for (int64_t k = 0; k < all; k++)
-        if (!spec->ndim || k / inner % rows / chunk == b->rank->rank)
+        if (!spec->ndim || k / inner % rows / chunk == host->rank)
             values[count++] = values[k];
     return count;
 }
@@ -73,12 +76,12 @@ static double *weights(const block *b, int i) {
     int64_t count = count_values(&b->specs[i], 0);
     double *values = take(count * sizeof *values);
     for (int64_t k = 0; k < count; k++)
-        values[k] = (double)((k * 7 + i + b->name[0]) % 251 - 125);
+        values[k] = (double)((k * 7 + i + b->name[0] + b->version) % 251 - 125);
     return values;
 }
 
 int64_t block_shard_bytes(const block *b, int i) {
-    return fsdpc_shard_numel(&b->bucket.plan->params[i], b->rank->rank) *
+    return fsdpc_shard_numel(&b->bucket.plan->params[i], comm_of(b)->host.rank) *
            fsdpc_dtype_size(b->specs[i].master);
 }
 
@@ -102,7 +105,8 @@ fsdpc_status block_shard(block *b, fsdpc_error *error) {
     b->divisor = b->divisor ? b->divisor : 4;
     b->gradient_at = b->gradient_at ? b->gradient_at : small_integer;
     b->uses = b->uses ? b->uses : always;
-    fsdpc_bucket_init(&b->bucket, &b->rank->comm, b->policy);
+    fsdpc_bucket_init(&b->bucket, comm_of(b), b->policy);
+    FSDPC_TRY(fsdpc_bucket_extend(&b->bucket, b->replicas, b->neighbours, error));
     FSDPC_TRY(fsdpc_bucket_set_name(&b->bucket, b->name, 1, error));
     FSDPC_TRY(fsdpc_bucket_set_divisor(&b->bucket, b->divisor, error));
     FSDPC_TRY(fsdpc_bucket_plan(&b->bucket, b->specs, b->count, error));
@@ -130,6 +134,17 @@ void block_check_shards(const block *b) {
         free(values);
     }
     CHECK(fsdpc_bucket_holds(&b->bucket, shards));
+}
+
+void block_write_shards(block *b) {
+    for (int i = 0; i < b->count; i++) {
+        double *values = weights(b, i);
+        void *shard = encode(values, keep_share(b, i, values), b->specs[i].master);
+        memcpy(fsdpc_buffer_at(b->bucket.shards, b->bucket.plan->params[i].shard_offset), shard,
+               block_shard_bytes(b, i));
+        free(shard);
+        free(values);
+    }
 }
 
 static void drop_arrived(block *b) {
@@ -173,6 +188,11 @@ fsdpc_status block_start_gather(block *b, fsdpc_error *error) {
 fsdpc_status block_finish_gather(block *b, fsdpc_error *error) {
     bool in_place = b->rank->comm.transport->gathers_in_place;
     FSDPC_TRY(fsdpc_bucket_finish_gather(&b->bucket, in_place ? b->gathered : room(b), error));
+    block_check_copy(b);
+    return FSDPC_OK;
+}
+
+void block_check_copy(const block *b) {
     for (int i = 0; i < b->count; i++) {
         const fsdpc_param *param = &b->bucket.plan->params[i];
         double *values = weights(b, i);
@@ -180,7 +200,6 @@ fsdpc_status block_finish_gather(block *b, fsdpc_error *error) {
                      count_values(&b->specs[i], 0));
         free(values);
     }
-    return FSDPC_OK;
 }
 
 fsdpc_status block_gather(block *b, fsdpc_error *error) {
@@ -200,6 +219,7 @@ fsdpc_status block_release(block *b, fsdpc_error *error) {
 fsdpc_status block_start_backward(block *b, bool sync, fsdpc_error *error) {
     int rank = b->rank->rank, pass = b->passes++;
     fsdpc_term terms[MOST_PARAMS] = {0};
+    drop_arrived(b); // the last ones may have ended in the replicas' unsynced sums
     for (int i = 0; i < b->count; i++) {
         if (!has_gradient(b, rank, pass, i))
             continue;
@@ -215,7 +235,7 @@ fsdpc_status block_start_backward(block *b, bool sync, fsdpc_error *error) {
     }
     b->bucket.settings.sync = sync;
     fsdpc_status status = fsdpc_bucket_start_reduction(&b->bucket, terms, error);
-    if (!b->bucket.reduction.plan || b->rank->comm.transport->start_reduction)
+    if (!b->bucket.reduction.plan || comm_of(b)->transport->start_reduction)
         drop_arrived(b);
     return status;
 }
@@ -224,7 +244,7 @@ fsdpc_status block_finish_backward(block *b, fsdpc_error *error) {
     fsdpc_buffer *fresh;
     fsdpc_status status = fsdpc_bucket_finish_reduction(&b->bucket, b->grads, &fresh, error);
     for (int i = 0; status == FSDPC_OK && i < b->count; i++) {
-        const fsdpc_gradient *entry = &b->bucket.gradients->entries[i];
+        const fsdpc_gradient *entry = &fsdpc_bucket_last_stage(&b->bucket)->gradients->entries[i];
         if (entry->reduced && !b->homes[i]) {
             b->grads[i] = (fsdpc_term){entry->shard, b->specs[i].master};
             b->homes[i] = fsdpc_buffer_retain(fresh);

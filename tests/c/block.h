@@ -1,5 +1,5 @@
 // A block: a bucket with known weights and gradients, driven as the host drives it. Every call that
-// succeeds checks its result. The tests reach a bucket's collectives only through here.
+// succeeds checks its result.
 //
 // By default the values are small integers, so every dtype holds every result in any order of sums.
 #pragma once
@@ -9,7 +9,7 @@
 enum { MOST_PARAMS = 32 };
 
 typedef struct block {
-    // The test sets these. Each of the last four has a default.
+    // The test sets these. Those from `policy` on have a default.
     test_rank *rank;
     const char *name;
     const fsdpc_spec *specs;
@@ -18,6 +18,8 @@ typedef struct block {
     double divisor;
     double (*gradient_at)(int rank, int pass, int64_t index);
     bool (*uses)(int rank, int pass, int parameter);
+    fsdpc_comm *comm, *replicas, *neighbours; // one of the first two must span all ranks
+    int version;                              // of the weights
 
     fsdpc_bucket bucket;
     char *gathered;
@@ -36,9 +38,13 @@ fsdpc_status block_shard(block *, fsdpc_error *);
 void block_drop(block *);
 void block_check_shards(const block *);
 
+// Gives the shards the weights of the present version, in place.
+void block_write_shards(block *);
+
 fsdpc_status block_start_gather(block *, fsdpc_error *);
 fsdpc_status block_finish_gather(block *, fsdpc_error *);
 fsdpc_status block_gather(block *, fsdpc_error *);
+void block_check_copy(const block *);
 fsdpc_status block_release(block *, fsdpc_error *);
 
 // Each rank hands in its gradients in other dtypes on each pass. The finish leaves the check to

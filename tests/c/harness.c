@@ -23,9 +23,10 @@ void check(bool ok, const char *text, const char *file, int line) {
         return;
     fprintf(stderr, "%s:%d: failed: %s\n", file, line, text);
     if (current)
-        fprintf(stderr, "on rank %d of %d, carrier %d, %s, failing allocation %d\n", current->rank,
-                current->world, (int)current->setup->carrier,
-                current->setup->across_hosts ? "across hosts" : "on one host", heap.failing);
+        fprintf(stderr, "on rank %d of %d, carrier %d, %s, failing allocation %d, seed %d\n",
+                current->rank, current->world, (int)current->setup->carrier,
+                current->setup->across_hosts ? "across hosts" : "on one host", heap.failing,
+                current->setup->seed);
     abort();
 }
 
@@ -143,7 +144,7 @@ int main(int count, char **arguments) {
         void (*run)(void);
     } topics[] = {
         {"plan", test_plan},       {"kernels", test_kernels}, {"numbers", test_numbers},
-        {"states", test_states},   {"order", test_order},     {"faults", test_faults},
+        {"step", test_step},       {"order", test_order},     {"faults", test_faults},
         {"history", test_history}, {"staged", test_staged},   {"memory", test_memory},
         {"fuzz", test_fuzz},
     };

@@ -40,6 +40,7 @@ typedef struct test_setup {
     // If set, only rank 1 runs. Its peers send whatever it sends, after this has changed it.
     void (*tamper)(int channel, uint8_t *message, int64_t bytes);
     void *argument;
+    int seed; // of a random test, which a failed check then names
 } test_setup;
 
 typedef struct test_rank {
@@ -89,7 +90,7 @@ void *duplicate(const void *data, int64_t bytes);
 void test_plan(void);
 void test_kernels(void);
 void test_numbers(void);
-void test_states(void);
+void test_step(void);
 void test_order(void);
 void test_faults(void);
 void test_history(void);

@@ -5,7 +5,7 @@
 
 #include "cpu/cpu.h"
 
-enum { MOST_MESSAGES = 512 };
+enum { MOST_MESSAGES = 2048 };
 
 typedef struct message {
     char *data;

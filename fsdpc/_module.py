@@ -56,6 +56,7 @@ class _UnshardHandle(torch.distributed.fsdp.UnshardHandle):
     def __init__(self, unit: Unit) -> None:
         self._unit: Unit | None = unit
 
+    @_compat.hide_from_compiler
     def wait(self) -> None:
         unit, self._unit = self._unit, None
         if unit is not None:
@@ -68,6 +69,7 @@ class _ReductionHandle(fsdp2.GradientReductionHandle):
         self._units = _led_by(lead)
         model_of(lead).start_finalization(lead, self._units)
 
+    @_compat.hide_from_compiler
     def wait(self) -> None:
         if (lead := self._lead) is None:
             return
@@ -101,6 +103,7 @@ class FSDPModule(_TorchModule):
         plain = next(base for base in cls.__mro__ if not issubclass(base, _TorchModule))
         return plain(*args, **kwargs)
 
+    @_compat.hide_from_compiler
     def unshard(self, async_op: bool = False) -> torch.distributed.fsdp.UnshardHandle | None:
         """Gather this unit's parameters, in their compute dtypes. Units below it stay as they are.
 
@@ -119,6 +122,7 @@ class FSDPModule(_TorchModule):
         unit.finish_unshard()
         return None
 
+    @_compat.hide_from_compiler
     def reshard(self) -> None:
         """Free this unit's gathered parameters, and give its modules the shards back."""
         unit = _unit(self)

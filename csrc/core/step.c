@@ -160,6 +160,13 @@ static fsdpc_status cancel_prefetch(fsdpc_unit *unit, fsdpc_event *event) {
     return FSDPC_OK;
 }
 
+// After a failure, which stays the one to report.
+static void close_gathers(fsdpc_unit *unit, fsdpc_event *event) {
+    EACH_MEMBER (member, unit)
+        if (is_gathering(member) && !unit->asked)
+            event->host->release(member, FSDPC_FOR_GOOD);
+}
+
 // Comes before the unit's own gather, so that a wrong guess has given its memory back.
 static fsdpc_status check_guess(fsdpc_unit *unit, fsdpc_event *event) {
     fsdpc_unit *guess = unit->model->guess;
@@ -254,12 +261,13 @@ static fsdpc_status gather(fsdpc_unit *unit, fsdpc_operation purpose, bool looks
                           "%s is inside fsdpc.gathered; run its backward outside",
                           unit->count ? unit->members[0]->gatherer->subject.name : "a unit");
     fsdpc_status status = gather_members(unit, purpose, looks_ahead, event);
-    EACH_MEMBER (member, unit)
-        if (status != FSDPC_OK && is_gathering(member) && !unit->asked)
-            event->host->release(member, FSDPC_FOR_GOOD);
-        else if (status == FSDPC_OK && unit->asked)
+    if (status != FSDPC_OK) {
+        close_gathers(unit, event);
+    } else if (unit->asked) {
+        EACH_MEMBER (member, unit)
             member->gatherer->holds.kept = member->due = true;
-    unit->asked &= status != FSDPC_OK;
+        unit->asked = false;
+    }
     return status;
 }
 
@@ -306,6 +314,16 @@ fsdpc_status fsdpc_approach(fsdpc_unit *unit, fsdpc_event *event) {
                                    : FSDPC_OK;
 }
 
+static fsdpc_status gather_for_call(fsdpc_unit *unit, bool first, fsdpc_event *event) {
+    if (event->in_backward) // activation checkpointing
+        return fsdpc_reach_use(unit, event);
+    if (!first && !any(unit, is_hidden))
+        return FSDPC_OK;
+    if (!unit->model->serial)
+        FSDPC_TRY(check_guess(unit, event));
+    return gather(unit, FSDPC_GATHER_FOR_FORWARD, !unit->model->serial, event);
+}
+
 fsdpc_status fsdpc_enter_forward(fsdpc_unit *unit, fsdpc_entry *entry, fsdpc_event *event) {
     fsdpc_model *model = unit->model;
     bool leads = would_lead(unit, event), first = !unit->visited;
@@ -327,13 +345,17 @@ fsdpc_status fsdpc_enter_forward(fsdpc_unit *unit, fsdpc_entry *entry, fsdpc_eve
         unit->uncalled = unit->modules;
         memset(unit->called, 0, (size_t)unit->modules * sizeof *unit->called);
     }
-    if (event->in_backward) // activation checkpointing
-        return fsdpc_reach_use(unit, event);
-    if (!first && !any(unit, is_hidden))
-        return FSDPC_OK;
-    if (!model->serial)
-        FSDPC_TRY(check_guess(unit, event));
-    return gather(unit, FSDPC_GATHER_FOR_FORWARD, !model->serial, event);
+    fsdpc_status status = gather_for_call(unit, first, event);
+    for (int module = 0; first && status != FSDPC_OK && module < unit->modules; module++)
+        fsdpc_pass_over(unit, module); // so that another try is a visit of its own
+    return status;
+}
+
+void fsdpc_pass_over(fsdpc_unit *unit, int module) {
+    if (module >= 0 && module < unit->modules && !unit->called[module]) {
+        unit->called[module] = true;
+        unit->uncalled--;
+    }
 }
 
 bool fsdpc_stays_gathered(const fsdpc_unit *unit, const fsdpc_member *member) {
@@ -393,20 +415,24 @@ fsdpc_status fsdpc_leave_forward(fsdpc_unit *unit, int module, fsdpc_outcome out
         return FSDPC_OK;
     if (event->in_backward)
         unit->outcome = FSDPC_RECOMPUTED;
-    bool is_known = module >= 0 && module < unit->modules;
-    if (is_known && !unit->called[module]) {
-        unit->called[module] = true;
-        unit->uncalled--;
-    }
+    // A reentrant checkpoint will recompute each module of a list as a visit of its own.
+    if (unit->modules > 1 && !event->records && !event->in_backward && model->training)
+        EACH_MEMBER (member, unit)
+            member->uses++;
+    fsdpc_pass_over(unit, module);
     fsdpc_status status = FSDPC_OK;
-    if (unit->uncalled && is_known && !event->in_backward)
+    if (unit->uncalled && module >= 0 && !event->in_backward)
         model->unfinished = true;
     else if (unit->visited)
         status = end_visit(unit, event);
     if (model->lead != unit || event->in_backward)
         return status;
     model->lead = NULL;
-    return status == FSDPC_OK ? end_forward(model, unit, event) : status;
+    if (status == FSDPC_OK)
+        status = end_forward(model, unit, event);
+    while (model->prefetched.count) // only after a failure
+        close_gathers(model->prefetched.at[--model->prefetched.count], event);
+    return status;
 }
 
 fsdpc_status fsdpc_forget_calls(fsdpc_model *model, fsdpc_event *event) {
@@ -487,7 +513,7 @@ static fsdpc_status start_reductions(fsdpc_unit *unit, fsdpc_event *event) {
         const fsdpc_settings *settings = &member->reducer->settings;
         model->unsynced |= !settings->sync || !settings->all_reduce;
         FSDPC_TRY(finish(member, event)); // that of an earlier use in this backward
-        member->early = member->uses > 0;
+        member->early = member->uses != 0;
         FSDPC_TRY(event->host->start_reduction(member, event->in_backward && event->records));
         if (member->early)
             APPEND(model->early, member, event);
@@ -548,7 +574,7 @@ static fsdpc_status leave_backward(fsdpc_unit *unit, progress how_far, fsdpc_eve
         fsdpc_holds *holds = &bucket->holds;
         member->owing = member->due || fsdpc_bucket_would_sync(member->reducer);
         member->uses = how_far >= ENDED ? 0 : member->uses - 1;
-        member->due = (member->due && event->records) || (member->uses > 0 && unit->hooked);
+        member->due = (member->due && event->records) || (member->uses != 0 && unit->hooked);
         if (event->records) { // that graph reads the parameters, and enters the unit unannounced
             holds->pins += bucket->gathered && !holds->pins;
         } else {

@@ -100,7 +100,7 @@ struct fsdpc_member {
     bool due;             // a backward may yet bring gradients
     bool owing;           // it is about to start a reduction
     bool early;           // the last one that it started is not the last of its backward
-    int uses;             // by forwards that backward has yet to pass
+    int uses; // that backward has yet to pass. Below 0, as in a retained graph, unknown.
 };
 
 typedef struct fsdpc_units {
@@ -211,6 +211,9 @@ fsdpc_status fsdpc_approach(fsdpc_unit *, fsdpc_event *);
 
 // The call is open even if this fails, so fsdpc_leave_forward must follow.
 fsdpc_status fsdpc_enter_forward(fsdpc_unit *, fsdpc_entry *, fsdpc_event *);
+
+// The open visit need not wait for a call of this module.
+void fsdpc_pass_over(fsdpc_unit *, int module);
 
 // `module` numbers the one that was called. With -1, the call was a visit by itself.
 fsdpc_status fsdpc_leave_forward(fsdpc_unit *, int module, fsdpc_outcome, fsdpc_event *);

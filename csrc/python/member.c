@@ -231,6 +231,8 @@ static bool free_copy(const py_member *self) {
 
 static fsdpc_status release(fsdpc_member *member, fsdpc_parting parting) {
     py_member *self = owner_of(member);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return FSDPC_HOST; // after Ctrl-C, it must not wait for a peer
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     bool ok = tell_front_if(self, NAME(exposed), "forget_copy") && release_bucket(self, parting) &&

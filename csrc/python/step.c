@@ -1,7 +1,7 @@
 // _C.Unit and _C.Model, whose methods report events to core/step.h, and _C.Latch.
 //
-// The step holds plain pointers. A model keeps its units, and a unit every member and every unit to
-// prefetch that it has ever had. A model that a unit leaves is kept until no event is running.
+// The step holds plain pointers. A model keeps its units, and a unit every member that it has ever
+// had. A model that a unit leaves is kept until no event is running.
 #include "python/step.h"
 
 #include <structmember.h>
@@ -150,6 +150,13 @@ FSDPC_PY_EVENT(leave, 1) {
     return fsdpc_leave_forward(UNIT(self), (int)module, (fsdpc_outcome)outcome, event);
 }
 
+FSDPC_PY_EVENT(pass_over, 1) {
+    long long module;
+    FSDPC_TRY(fsdpc_py_status(read_number(args[0], NULL, &module)));
+    fsdpc_pass_over(UNIT(self), (int)module);
+    return FSDPC_OK;
+}
+
 static bool read_visit(PyObject *self, PyObject *token, fsdpc_visit *visit) {
     long long began, inputs = 0;
     bool ok = read_number(token, NAME(began), &began) && read_number(token, NAME(inputs), &inputs);
@@ -252,7 +259,9 @@ static int set_ahead(PyObject *object, PyObject *tuple, void *offset) {
     py_unit *self = (py_unit *)object;
     int direction = (size_t)offset != offsetof(py_unit, ahead);
     fsdpc_units units;
-    if (!read_units(tuple, &units) || !keep_for_life(self, tuple))
+    const fsdpc_model *model = self->unit.model;
+    bool in_use = self->ahead[direction] && (running || (model && model->prefetched.count));
+    if (!read_units(tuple, &units) || (in_use && !keep_for_life(self, self->ahead[direction])))
         return PyMem_Free(units.at), -1;
     PyMem_Free(self->unit.ahead[direction].at);
     self->unit.ahead[direction] = units;
@@ -319,11 +328,10 @@ static int clear_unit(PyObject *object) {
 #define EVENT(name) FSDPC_PY_METHOD(name, METH_FASTCALL)
 
 static PyMethodDef unit_methods[] = {
-    EVENT(enter),          EVENT(leave),           EVENT(reach_output),
-    EVENT(reach_input),    EVENT(reach_parameter), EVENT(reach_use),
-    EVENT(start_unshard),  EVENT(finish_unshard),  EVENT(reshard),
-    EVENT(begin_half),     EVENT(end_half),        EVENT(start_sync),
-    EVENT(begin_backward), EVENT(resume),          {0},
+    EVENT(enter),          EVENT(leave),           EVENT(pass_over),  EVENT(reach_output),
+    EVENT(reach_input),    EVENT(reach_parameter), EVENT(reach_use),  EVENT(start_unshard),
+    EVENT(finish_unshard), EVENT(reshard),         EVENT(begin_half), EVENT(end_half),
+    EVENT(start_sync),     EVENT(begin_backward),  EVENT(resume),     {0},
 };
 
 static PyMemberDef unit_members[] = {

@@ -22,7 +22,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class Unit(_C.Unit):
     buckets: tuple[Bucket, ...]
-    _visit: Visit  # the last to begin
+    _visit: Callable[[], Visit | None]  # the last to begin. Only its call and its marks hold it.
 
     # ---- Setting up
 
@@ -58,6 +58,8 @@ class Unit(_C.Unit):
                 self._by_key[key] = kind(self, data, self.options, key[2] == "borrowed")
             if is_new or own != self._by_key[key].shards.slots:
                 self._by_key[key].bind(own)
+                if not own:
+                    self._by_key[key].free_storage()
         self.buckets = tuple(self._by_key[key] for key in members if members[key] or key == plain)
         self.configure()
 
@@ -117,14 +119,18 @@ class Unit(_C.Unit):
         if self.calls and not self.is_suspended:
             self._forget_dead_calls(module)
         entry = self.enter(call := Call(module))
-        if entry & _C.FIRST:
-            self._visit = Visit(self)
+        visit = self._visit() if entry == _C.VISITS else None
+        if entry & _C.VISITS and visit is None:
+            self._visit = weakref.ref(visit := Visit(self))
+            for number, reference in enumerate(self._modules):
+                if reference() is None:
+                    self.pass_over(number)
         moves = entry & _C.LEADS or (self.is_suspended and self.is_root)
         return call.enter(
             (args, kwargs),
             self._input_dtype if self.casts else None,
             devices.input_device(self.data.device) if moves else None,
-            self._visit if entry & _C.VISITS else None,
+            visit,
             mark=bool(entry & _C.FIRST),
         )
 

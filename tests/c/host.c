@@ -132,7 +132,7 @@ static fsdpc_status run_hooks(fsdpc_member *member) {
     CALL(member);
     m->hook_runs += m->hooks_due;
     m->hooks_due = false;
-    CHECK(m->hook_runs <= 1 || m->hooks_may_repeat);
+    CHECK(m->hook_runs <= 1);
     return FSDPC_OK;
 }
 

@@ -18,8 +18,7 @@ typedef struct toy_member {
     bool arrived;                  // a gradient, which no reduction has taken
     bool promised_more;            // its last reduction was said not to be the last
     bool hooks_due;
-    int hook_runs;         // in this backward
-    bool hooks_may_repeat; // the same
+    int hook_runs; // in this backward
 } toy_member;
 
 typedef struct toy_unit {

@@ -177,7 +177,7 @@ static void check_nothing_is_open(toy *t) {
             CHECK(!fsdpc_bucket_is_gathering(&m->block.bucket) && !m->arrived && !m->hooks_due);
             CHECK(!fsdpc_bucket_is_reducing(&m->block.bucket) && !fsdpc_is_in_backward(&u->step));
             CHECK(!(u->step.hooked && m->promised_more)); // or its hook would hold results back
-            m->hook_runs = m->hooks_may_repeat = 0;
+            m->hook_runs = 0;
         }
     CHECK(t->rank->in_flight == 0);
 }
@@ -232,8 +232,6 @@ static fsdpc_status call_module(run *r, toy_unit *u, int module, bool in_checkpo
     fsdpc_outcome outcome = hides ? FSDPC_HIDDEN_GRAPH : FSDPC_MARKED_GRAPH;
     fsdpc_status left = fsdpc_leave_forward(
         &u->step, module, event->records && status == FSDPC_OK ? outcome : FSDPC_NO_GRAPH, event);
-    // Known gap: if the lead cannot end its visit, what it has prefetched stays open.
-    r->interrupted |= left != FSDPC_OK && u->step.root;
     return status == FSDPC_OK ? left : status;
 }
 
@@ -302,11 +300,8 @@ static fsdpc_status play(run *r, int from, int to) {
             if (u->step.gathers_in_backward) // a hidden graph has the copy, shown or not
                 compute(u, n.kind == USE ? FSDPC_SHOWN : FSDPC_SHARDS);
             FSDPC_TRY(u->step.expecting ? FSDPC_OK : fsdpc_reach_parameter(&u->step, event));
-            EACH_MEMBER (m, u) {
+            EACH_MEMBER (m, u)
                 m->arrived = true;
-                // Known gap: recomputing a list makes one use into one for each module.
-                m->hooks_may_repeat |= to > 0 && u->step.modules > 1;
-            }
         } else {
             FSDPC_TRY(recompute(r, n));
         }
@@ -394,10 +389,6 @@ static fsdpc_status run_step(run *r) {
         FSDPC_TRY(run_half(t, u));
     bool twice = one_in(r, 8);
     FSDPC_TRY(run_backward(r, !twice));
-    // Known gap: the first backward has spent the count of uses, so each seems to be the last.
-    EACH_UNIT (each, t)
-        EACH_MEMBER (m, each)
-            m->hooks_may_repeat = twice;
     FSDPC_TRY(twice ? run_backward(r, true) : FSDPC_OK);
     return one_in(r, 2) ? run_sync(t) : FSDPC_OK;
 }

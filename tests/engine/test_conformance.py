@@ -434,7 +434,9 @@ def check_all_reduces(ranks):
 
 
 @pytest.mark.backends(*backends.ALL)
-@pytest.mark.parametrize("world", [1, 2, 3, 4], ids="world{}".format)
+@pytest.mark.parametrize(
+    "world", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)], ids="world{}".format
+)
 def test_a_transport_moves_and_sums_as_the_reference_does(world):
     def body(rank, world):
         ranks = connect(rank, world)

@@ -31,7 +31,7 @@ PATIENT = ["--limit=600", "--deadline=3000"]  # for a busy machine
 
 @pytest.fixture(autouse=True)
 def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS.parents[1]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [TESTS.parent, TESTS.parents[1]])))
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ gpu-check: ## prove and time the GPU path in under ten minutes; offline if PYTHO
 	fi
 
 sanitize: $(VENV)/.built $(VENV)/.test ## run only the C tests, under the sanitizers
-	$(BIN)/python -m pytest tests/c/test_c.py $(ARGS)
+	$(BIN)/python -m pytest --slow tests/c $(ARGS)
 
 bench: $(VENV)/.built ## time a step beside FSDP2, DDP and the baseline
 	$(BIN)/python -m benchmarks.step $(ARGS)

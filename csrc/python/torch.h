@@ -11,7 +11,8 @@
     X(wrap_keywords)                                                                               \
     X(plain_types)                                                                                 \
     X(increment_version)                                                                           \
-    X(move_memory) X(allow_access) X(forbid_access) X(profiler) X(profiled) X(current_backward)    \
+    X(move_memory)                                                                                 \
+    X(allow_access) X(forbid_access) X(profiler) X(profiled) X(current_backward)                   \
         X(is_grad_enabled) X(transforms_are_active) X(outside_transforms)
 
 // Attributes that are read, or called, for every unit and step.
@@ -22,13 +23,13 @@
     X(_base)                                                                                       \
     X(_is_profiler_enabled)                                                                        \
     X(_local_tensor)                                                                               \
-    X(_post_accumulate_grad_hooks) X(_spec) X(_version) X(began) X(come_back) X(deliver)           \
-        X(exposed) X(finish_reduction) X(flat) X(gather) X(give_way) X(grad) X(grad_dtype)         \
-            X(gradients) X(inputs) X(is_as_planned) X(is_in_place) X(is_outdated) X(is_settled)    \
-                X(name) X(nbytes) X(note_writes) X(outcome) X(pass_to_replicas) X(prefetch)        \
-                    X(ready) X(release) X(requires_grad) X(resizable) X(resize_) X(roster)         \
-                        X(start_reduction) X(take_gradients) X(touches) X(trainable) X(views)      \
-                            X(was_lent)
+    X(_post_accumulate_grad_hooks)                                                                 \
+    X(_spec) X(_version) X(began) X(come_back) X(deliver) X(exposed) X(finish_reduction) X(flat)   \
+        X(gather) X(give_way) X(grad) X(grad_dtype) X(gradients) X(inputs) X(is_as_planned)        \
+            X(is_in_place) X(is_outdated) X(is_settled) X(name) X(nbytes) X(note_writes)           \
+                X(outcome) X(pass_to_replicas) X(prefetch) X(ready) X(release) X(requires_grad)    \
+                    X(resizable) X(resize_) X(roster) X(start_reduction) X(take_gradients)         \
+                        X(touches) X(trainable) X(views) X(was_lent)
 
 #define FSDPC_PY_FIELD(name) PyObject *name;
 extern struct fsdpc_py_torch {

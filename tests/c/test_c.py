@@ -38,7 +38,9 @@ def check_topic(program, topic):
     assert (run.returncode, run.stdout, run.stderr) == (0, f"{topic} passed\n", ""), run.stderr
 
 
-@pytest.fixture(scope="module", params=["address,undefined", "thread"])
+@pytest.fixture(
+    scope="module", params=["address,undefined", pytest.param("thread", marks=pytest.mark.slow)]
+)
 def program(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("c") / "tests"
     flags = f"-O1 -g -fsanitize={request.param} -fno-sanitize-recover=all"

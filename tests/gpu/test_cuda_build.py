@@ -153,6 +153,7 @@ def test_a_device_needs_a_driver_and_an_exchange_table():
 # ---- Compilers
 
 
+@pytest.mark.slow
 def test_nvrtc_compiles_the_embedded_kernels_and_explains_a_refusal():
     code = """
         for architecture in (75, 90):

@@ -49,6 +49,7 @@ def test_gpt_learns_alike_on_fsdpc_and_fsdp2():
     assert ours.stdout.partition("sample:\n")[2].strip()
 
 
+@pytest.mark.slow
 def test_gpt_runs_without_torchrun_on_the_shortest_file(tmp_path):
     path = tmp_path / "text.txt"
     path.write_bytes(b"abcde" * 13)
@@ -116,6 +117,7 @@ def test_emulated_bf16_is_not_called_native(monkeypatch):
     assert not train_gpt.has_native_bf16("cpu")
 
 
+@pytest.mark.slow
 def test_mixed_grad_dtypes_example_trains():
     result = launch("mixed_grad_dtypes.py")
 

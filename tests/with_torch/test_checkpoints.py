@@ -1,6 +1,6 @@
 """torch.distributed.checkpoint: resuming, resharding, exporting, and moving to and from FSDP2.
 
-`python tests/with_torch/test_checkpoints.py` writes the fixture again, with the installed torch's FSDP2.
+Run as a script, with tests/support on the path, this writes the fixture again by FSDP2.
 """
 
 import copy

@@ -3,33 +3,23 @@
 
 #include "python/binding.h"
 
-// _compat/engine.py lends these, and says what each is.
-#define FSDPC_PY_TORCH_PARTS(X)                                                                    \
-    X(quiet)                                                                                       \
-    X(dtensor)                                                                                     \
-    X(wrap)                                                                                        \
-    X(wrap_keywords)                                                                               \
-    X(plain_types)                                                                                 \
-    X(increment_version)                                                                           \
-    X(move_memory)                                                                                 \
-    X(allow_access) X(forbid_access) X(profiler) X(profiled) X(current_backward)                   \
-        X(is_grad_enabled) X(transforms_are_active) X(outside_transforms)
+// clang-format off
+// _compat/engine.py lends these.
+#define FSDPC_PY_TORCH_PARTS(X) \
+    X(quiet) X(dtensor) X(wrap) X(wrap_keywords) X(plain_types) X(increment_version) \
+    X(move_memory) X(allow_access) X(forbid_access) X(profiler) X(profiled) X(current_backward) \
+    X(is_grad_enabled) X(transforms_are_active) X(outside_transforms)
 
 // Attributes that are read, or called, for every unit and step.
-#define FSDPC_PY_NAMES(X)                                                                          \
-    X(__enter__)                                                                                   \
-    X(__exit__)                                                                                    \
-    X(__torch_function__)                                                                          \
-    X(_base)                                                                                       \
-    X(_is_profiler_enabled)                                                                        \
-    X(_local_tensor)                                                                               \
-    X(_post_accumulate_grad_hooks)                                                                 \
-    X(_spec) X(_version) X(began) X(come_back) X(deliver) X(exposed) X(finish_reduction) X(flat)   \
-        X(gather) X(give_way) X(grad) X(grad_dtype) X(gradients) X(inputs) X(is_as_planned)        \
-            X(is_in_place) X(is_outdated) X(is_settled) X(name) X(nbytes) X(note_writes)           \
-                X(outcome) X(pass_to_replicas) X(prefetch) X(ready) X(release) X(requires_grad)    \
-                    X(resizable) X(resize_) X(roster) X(start_reduction) X(take_gradients)         \
-                        X(touches) X(trainable) X(views) X(was_lent)
+#define FSDPC_PY_NAMES(X) \
+    X(__enter__) X(__exit__) X(__torch_function__) X(_base) X(_is_profiler_enabled) \
+    X(_local_tensor) X(_post_accumulate_grad_hooks) X(_spec) X(_version) X(began) X(come_back) \
+    X(deliver) X(exposed) X(finish_reduction) X(flat) X(gather) X(give_way) X(grad) X(grad_dtype) \
+    X(gradients) X(inputs) X(is_as_planned) X(is_in_place) X(is_outdated) X(is_settled) X(name) \
+    X(nbytes) X(note_writes) X(outcome) X(pass_to_replicas) X(prefetch) X(ready) X(release) \
+    X(requires_grad) X(resizable) X(resize_) X(roster) X(start_reduction) X(take_gradients) \
+    X(touches) X(trainable) X(views) X(was_lent)
+// clang-format on
 
 #define FSDPC_PY_FIELD(name) PyObject *name;
 extern struct fsdpc_py_torch {

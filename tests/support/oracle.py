@@ -222,6 +222,7 @@ class Oracle:
             self._reduce(name)
 
     def zero_grad(self, set_to_none=True):
+        self.greatest.clear()
         self.model.zero_grad(set_to_none)
         self._unsynced.clear()
 

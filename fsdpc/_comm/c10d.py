@@ -72,16 +72,34 @@ class Peers:
         sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
         if lane not in self._lanes:
             sent = sent.to(groups.exchange_device(group, self.device))
-        received = sent.new_zeros((self.world, len(mine)))
-        if lane not in self._lanes:
+            received = sent.new_zeros((self.world, len(mine)))
             dist.all_gather(list(received), sent, group=group)
             return received.cpu().numpy().tobytes()
 
-        work = self._lanes[lane].start(sent, received, groups.timeout_of(group, self.device))
+        timeout = groups.timeout_of(group, self.device)
+        if lane == _C.HEADER_LANE:
+            return self._spread(self._lanes[lane], sent, timeout).numpy().tobytes()
+        received = sent.new_zeros((self.world, len(mine)))
+        work = self._lanes[lane].start(sent, received, timeout)
         if not wait:
             return b""
         _wait_all([work.wait])
         return received.numpy().tobytes()
+
+    def _spread(self, lane: Lane, sent: torch.Tensor, timeout: datetime.timedelta) -> torch.Tensor:
+        """An all-gather in log2(world) rounds, where Gloo's own would go round a ring."""
+        rows = sent.repeat(self.world, 1)  # this rank's, then those of the ranks after it
+        for known in (1 << turn for turn in range((self.world - 1).bit_length())):
+            source, target = (self.rank + known) % self.world, (self.rank - known) % self.world
+            fresh = rows[known : 2 * known]
+            works = lane.receive(fresh, source), lane.send(rows[: len(fresh)], target)
+            _wait_all(
+                [
+                    functools.partial(_wait_for, self.names[peer], work, timeout)
+                    for peer, work in zip((source, target), works, strict=True)
+                ]
+            )
+        return rows.roll(self.rank, 0)
 
 
 class Fabric:

@@ -24,7 +24,7 @@ _PASSING_DESCRIPTORS = 4  # for the store's file and for looking up addresses
 
 
 class Lane:
-    """All-gathers small messages on the CPU, whatever the backend of the user's group."""
+    """Carries small messages on the CPU, whatever the backend of the user's group."""
 
     def __init__(
         self, group: dist.ProcessGroup, key: str, address: str, timeout: datetime.timedelta
@@ -50,6 +50,12 @@ class Lane:
             self._started.popleft().wait()
         self._started.append(groups.start_gloo_gather(self._gloo, list(received), sent, timeout))
         return self._started[-1]
+
+    def send(self, data: torch.Tensor, rank: int) -> dist.Work:
+        return self._gloo.send([data], rank, 0)
+
+    def receive(self, data: torch.Tensor, rank: int) -> dist.Work:
+        return self._gloo.recv([data], rank, 0)
 
 
 def _abandon_if_busy(gloo: object, started: collections.deque[dist.Work]) -> None:

@@ -232,6 +232,16 @@ def test_other_units_in_the_first_step_are_named_on_every_rank(rank, world):
     twins.train(steps=2)
 
 
+@on_the_cpu
+@on_ranks(2, 3, 5)
+def test_every_rank_gets_all_headers_in_order(rank, world):
+    peers = Peers(dist.group.WORLD, CPU)
+    peers.open_lanes()
+    for size in 1, 7:
+        headers = peers.exchange(_C.HEADER_LANE, bytes([rank] * size), True)
+        assert list(headers) == sorted([*range(world)] * size)
+
+
 # ---- One rank departs from the history
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fsdpc import _C, MixedPrecisionPolicy
+from fsdpc import _C, MixedPrecisionPolicy, clip_grad_norm_, fully_shard
 from fsdpc._comm.c10d import Fabric, Peers
 from fsdpc._comm.comm import comm_of
 
@@ -84,6 +84,44 @@ def test_a_steady_step_asks_nothing(rank, world, backend):
     twins.train(steps=2)
     # CPU ranks add the terms themselves, and wait to learn their dtypes.
     assert set(seen) == {(_C.GRADIENT_LANE, backend.device == "cpu")}
+
+
+def without_a_root(rank, world):
+    model = Net()
+    for block in model.blocks:
+        fully_shard(block)
+    return model
+
+
+def after_a_trial_on_one_rank(rank, world):
+    if rank == 0:
+        net(rank, world)
+    return net(rank, world).model
+
+
+def two_models_layer_by_layer(rank, world):
+    class Both(nn.ModuleList):
+        def forward(self, x):
+            for first, second in zip(*(model.blocks for model in self), strict=True):
+                x = first(x) + second(x)
+            return x
+
+    return Both(net(rank, world).model for _ in range(2))
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "build", [without_a_root, after_a_trial_on_one_rank, two_models_layer_by_layer]
+)
+@on_ranks(2)
+def test_nor_does_a_step_of_several_models(rank, world, build):
+    seen = watch_exchanges()
+    model = build(rank, world)
+    for step in range(5):
+        seen.clear()
+        batch_loss(model, rank, step).backward()
+        clip_grad_norm_([p for name, p in model.named_parameters() if "blocks" in name], 1.0)
+    assert set(seen) == {(_C.GRADIENT_LANE, True)}
 
 
 @on_the_cpu

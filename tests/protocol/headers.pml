@@ -1,4 +1,4 @@
-/* The headers of csrc/core/group.c, with the prediction of history.c.
+/* The headers of csrc/core/comm.c, with the prediction of history.c.
  *
  * Ranks follow any one script of launches. Up to FAULTS times, a rank departs from it or runs out
  * of memory, and goes on if it may. A rank may also die before any message or launch. Neither a

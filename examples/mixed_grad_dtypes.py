@@ -88,6 +88,7 @@ def main() -> None:
     dist.init_process_group("gloo")
     try:
         train(args.impl)
+        dist.barrier()  # with FSDP2, a rank that exits right after a collective may abort
     finally:
         dist.destroy_process_group()
 

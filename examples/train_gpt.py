@@ -201,7 +201,7 @@ def main() -> None:
     log(f"{size:,} parameters, {len(tokens):,} bytes of text\n")
     train(model, tokens, args.steps, device)
     log(f"\nsample:\n{sample(model, args.sample, device)}")
-    dist.barrier()  # a Gloo thread that frees its last tensors while Python exits aborts the rank
+    dist.barrier()  # with FSDP2, a rank that exits right after a collective may abort
     dist.destroy_process_group()
 
 

@@ -35,6 +35,7 @@ class Peers:
         self._group = None if group is None else weakref.ref(group)
         self._pid = os.getpid()
         self._lanes: dict[int, Lane] = {}
+        groups.pause_at_exit()
 
     @property
     def group(self) -> dist.ProcessGroup:

@@ -1,7 +1,10 @@
 """Torch's private and renamed parts of process groups."""
 
+import atexit
 import contextlib
 import datetime
+import functools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +26,16 @@ def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     known = any(device.type == other.type for other in group._device_types)
     backend = group._get_backend(device) if known else None
     return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+
+
+@functools.cache
+def pause_at_exit() -> None:
+    """Let Gloo's threads free the tensors of their last collectives, which takes the GIL.
+
+    Once Python is shutting down, that aborts the process. Nothing can wait for those threads: a
+    mesh keeps its groups alive, also after `destroy_process_group`.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:

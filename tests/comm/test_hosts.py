@@ -312,7 +312,9 @@ def errors_after(departure, timeout):
         twins = net(rank, world)
         twins.train(steps=3)
         dist.barrier()
-        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=timeout))
+        # Rank 1 gives up first, or the other's second try would answer its question.
+        seconds = timeout + (rank == 0 and not backends.gpu)
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=seconds))
         try:
             departure(twins) if rank else batch_loss(twins.model, rank, 9).backward()
         except RuntimeError as error:

@@ -139,3 +139,24 @@ def test_mixed_grad_dtypes_example_fails_on_fsdp2_as_the_readme_says():
     else:
         said, output = "WRONG: second computed with the weights of an earlier step", result.stdout
     assert said in output and said in readme
+
+
+ENDS_ON_A_COLLECTIVE = """
+import torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from fsdpc import fully_shard
+
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
+model(torch.ones(2, 8)).sum().backward()
+for _ in range(3):
+    dist.all_reduce(torch.ones(3))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_on_a_collective_exits_cleanly(tmp_path):
+    (tmp_path / "script.py").write_text(ENDS_ON_A_COLLECTIVE)
+    result = launch(tmp_path / "script.py")
+    assert result.returncode == 0, result.stderr

@@ -77,30 +77,29 @@ class Peers:
             dist.all_gather(list(received), sent, group=group)
             return received.cpu().numpy().tobytes()
 
-        timeout = groups.timeout_of(group, self.device)
         if lane == _C.HEADER_LANE:
-            return self._spread(self._lanes[lane], sent, timeout).numpy().tobytes()
+            return self._spread(self._lanes[lane], sent).numpy().tobytes()
         received = sent.new_zeros((self.world, len(mine)))
-        work = self._lanes[lane].start(sent, received, timeout)
+        work = self._lanes[lane].start(sent, received, groups.timeout_of(group, self.device))
         if not wait:
             return b""
         _wait_all([work.wait])
         return received.numpy().tobytes()
 
-    def _spread(self, lane: Lane, sent: torch.Tensor, timeout: datetime.timedelta) -> torch.Tensor:
+    def _spread(self, lane: Lane, sent: torch.Tensor) -> torch.Tensor:
         """An all-gather in log2(world) rounds, where Gloo's own would go round a ring."""
         rows = sent.repeat(self.world, 1)  # this rank's, then those of the ranks after it
         for known in (1 << turn for turn in range((self.world - 1).bit_length())):
             source, target = (self.rank + known) % self.world, (self.rank - known) % self.world
             fresh = rows[known : 2 * known]
-            works = lane.receive(fresh, source), lane.send(rows[: len(fresh)], target)
-            _wait_all(
-                [
-                    functools.partial(_wait_for, self.names[peer], work, timeout)
-                    for peer, work in zip((source, target), works, strict=True)
-                ]
-            )
+            receiving, sending = lane.receive(fresh, source), lane.send(rows[: len(fresh)], target)
+            _wait_all(self.waits_for([(source, receiving), (target, sending)]))
         return rows.roll(self.rank, 0)
+
+    def waits_for(self, messages: list[tuple[int, dist.Work]]) -> list[Wait]:
+        """Of messages, each with the rank at its other end, whom a failure names."""
+        timeout = groups.timeout_of(self.group, self.device)
+        return [functools.partial(_wait_for, self.names[r], work, timeout) for r, work in messages]
 
 
 class Fabric:
@@ -176,8 +175,7 @@ class Fabric:
         others = [(peers.rank + step) % peers.world for step in range(1, peers.world)]
         works = [(r, group.recv([received[r]], r, tag)) for r in reversed(others)]
         works += [(r, group.send([sent[r]], r, tag)) for r in others]
-        timeout = groups.timeout_of(group, peers.device)
-        return [functools.partial(_wait_for, peers.names[r], work, timeout) for r, work in works]
+        return peers.waits_for(works)
 
 
 def waits_of(work: dist.Work | None) -> list[Wait]:

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <cstring>
 #include <fcntl.h>
 #include <set>
@@ -77,6 +78,11 @@ struct Communicator {
         for (int r = 0; r < world; r++)
             all.insert(board->ranks[r].process);
         return all;
+    }
+
+    bool has_lost_a_rank() const {
+        return std::any_of(board->ranks, board->ranks + world,
+                           [](auto &other) { return kill(other.process, 0) != 0; });
     }
 
     char *mailbox(int r) const { return (char *)board + 4096 + r * MAILBOX; }
@@ -182,8 +188,10 @@ struct Launch : Task {
     State run() override {
         if (broken)
             collectives[0].comm->failure = REMOTE_ERROR;
+        bool is_last_try = collectives[0].comm->has_lost_a_rank();
         while (!stuck && next < collectives.size() && collectives[next].run())
             next++;
+        stuck |= is_last_try && next < collectives.size();
         return stuck ? STUCK : next < collectives.size() ? WAITING : DONE;
     }
 

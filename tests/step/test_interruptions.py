@@ -118,3 +118,17 @@ def test_a_handler_may_take_the_state_while_its_rank_waits(rank, world, phase, t
     assert len(states) == (rank == 0)
     for state in states:
         assert_is_the_state(state, twins)
+
+
+@pytest.mark.backends("shm", "double-nccl", "double-packed")
+@on_ranks(2, may_die={0}, timeout=20)
+def test_a_rank_that_exits_with_a_gather_under_way_is_named(rank, world):
+    def leave(*_):
+        if rank == 0:
+            os._exit(0)
+
+    twins = nested(rank, world)
+    twins.train(steps=2)
+    twins.model.a.register_forward_hook(leave)
+    with pytest.raises(RuntimeError, match="rank 0 has died or exited"):
+        twins.backward()

@@ -163,8 +163,8 @@ def _collect(processes, timeout, may_die):
         reports = {process: process.receive() for process in ready}
         # Deaths come first: they are the cause of whatever the survivors raise.
         for process, report in reports.items():
-            if report is None and process.rank not in may_die:
-                code = process.reap()
+            code = process.reap() if report is None else None
+            if code is not None and process.rank not in may_die:
                 how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
                 raise RankError(process.describe(f"died with {how}"))
         for process, report in reports.items():

@@ -21,6 +21,7 @@ __all__ = [
     "flat",
     "fully_shard",
     "gathered",
+    "join",
     "optim",
     "patch_torch",
     "register_fsdp_forward_method",
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from fsdpc._compat.dtensors import DataParallelMeshDims
     from fsdpc._compat.fsdp2 import GradientReductionHandle
     from fsdpc._gathered import gathered
+    from fsdpc._join import join
     from fsdpc._module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
     from fsdpc._patch import patch_torch
     from fsdpc._policy import MixedPrecisionPolicy
@@ -50,6 +52,7 @@ else:
         "fsdpc._clip": ["clip_grad_norm_"],
         "fsdpc._compat.dtensors": ["DataParallelMeshDims"],
         "fsdpc._compat.fsdp2": ["GradientReductionHandle"],
+        "fsdpc._join": ["join"],
         "fsdpc._module": ["FSDPModule", "register_fsdp_forward_method", "share_comm_ctx"],
         "fsdpc._patch": ["patch_torch"],
         "fsdpc._policy": ["MixedPrecisionPolicy"],

@@ -1,12 +1,13 @@
 // A bucket's gathers and reductions. bucket_setup.c has what comes before.
 #include "core/bucket.h"
 
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "core/description.h"
 
-static fsdpc_status agree(fsdpc_bucket *bucket, fsdpc_operation operation, fsdpc_error *error) {
+static fsdpc_status describe(fsdpc_bucket *bucket, fsdpc_error *error) {
     fsdpc_subject *subject = &bucket->subject;
     if (!subject->description) {
         const char *own = bucket->transport ? bucket->transport->name : NULL;
@@ -14,7 +15,12 @@ static fsdpc_status agree(fsdpc_bucket *bucket, fsdpc_operation operation, fsdpc
             return fsdpc_no_memory(error);
         subject->signature = fsdpc_hash(subject->description);
     }
-    return fsdpc_comm_agree(bucket->comm, subject, operation, error);
+    return FSDPC_OK;
+}
+
+static fsdpc_status agree(fsdpc_bucket *bucket, fsdpc_operation operation, fsdpc_error *error) {
+    FSDPC_TRY(describe(bucket, error));
+    return fsdpc_agree(bucket->comm, &bucket->subject, operation, error);
 }
 
 static void drop(fsdpc_buffer **buffer) {
@@ -65,6 +71,19 @@ static void count_reduction(fsdpc_counters *counters, const fsdpc_reduction *job
     }
 }
 
+// ---- Taking turns
+
+fsdpc_status fsdpc_bucket_vote(fsdpc_bucket *bucket, fsdpc_turn *turn, fsdpc_error *error) {
+    if (turn->server)
+        FSDPC_TRY(describe(
+            (fsdpc_bucket *)(void *)((char *)turn->server - offsetof(fsdpc_bucket, subject)),
+            error));
+    FSDPC_TRY(describe(bucket, error));
+    turn->subject = &bucket->subject;
+    TRY_TIMED(bucket, fsdpc_vote(bucket->comm, turn, error));
+    return FSDPC_OK;
+}
+
 // ---- Gathering
 
 static bool starts_gathers(const fsdpc_bucket *bucket) {
@@ -81,8 +100,9 @@ bool fsdpc_bucket_is_gathering(const fsdpc_bucket *bucket) {
 
 fsdpc_bucket *fsdpc_bucket_gatherer(fsdpc_bucket *bucket, fsdpc_operation purpose) {
     fsdpc_bucket *neighbours = bucket->neighbours;
-    return neighbours && neighbours->shards && purpose == FSDPC_GATHER_FOR_BACKWARD ? neighbours
-                                                                                    : bucket;
+    bool have_shares =
+        neighbours && neighbours->shards && bucket->shared_at == bucket->comm->upsets;
+    return have_shares && purpose == FSDPC_GATHER_FOR_BACKWARD ? neighbours : bucket;
 }
 
 bool fsdpc_bucket_gathers_in_place(fsdpc_bucket *bucket, fsdpc_operation purpose) {
@@ -91,46 +111,77 @@ bool fsdpc_bucket_gathers_in_place(fsdpc_bucket *bucket, fsdpc_operation purpose
     return transport && fsdpc_gathers_in_place(transport, gatherer->plan);
 }
 
-static fsdpc_status launch_gather(fsdpc_bucket *bucket, fsdpc_operation purpose, void *gathered,
-                                  fsdpc_error *error) {
+// Fills in the job, whose label has room for its text.
+static fsdpc_status launch_gather(fsdpc_bucket *bucket, fsdpc_operation purpose, fsdpc_gather *job,
+                                  char label[static FSDPC_LABEL], fsdpc_error *error) {
     if (!bucket->shards)
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s has no shards", bucket->subject.name);
     FSDPC_TRY(agree(bucket, purpose, error));
     fsdpc_transport *transport = fsdpc_bucket_transport(bucket);
-    snprintf(bucket->gather_label, sizeof bucket->gather_label, "%s: %s", bucket->subject.name,
-             fsdpc_operation_name(purpose));
-    fsdpc_gather job = {bucket->plan, bucket->shards->memory.data,
-                        gathered,     bucket->gather_label,
-                        NULL,         bucket->subject.asker || purpose == FSDPC_GATHER_FOR_USER};
+    snprintf(label, FSDPC_LABEL, "%s: %s", bucket->subject.name, fsdpc_operation_name(purpose));
+    job->plan = bucket->plan;
+    job->shards = bucket->shards->memory.data;
+    job->label = label;
     if (transport->start_gather) {
-        fsdpc_status status = transport->start_gather(transport, &job, error);
-        FSDPC_TRY(fsdpc_at(error, fsdpc_comm_settle(bucket->comm, status), "%s", job.label));
+        fsdpc_status status = transport->start_gather(transport, job, error);
+        FSDPC_TRY(fsdpc_at(error, fsdpc_settle(bucket->comm, status), "%s", label));
     }
-    bucket->gather = job;
     count_gather(&bucket->counters, bucket->plan);
+    return FSDPC_OK;
+}
+
+static fsdpc_status start_gather(fsdpc_bucket *bucket, fsdpc_operation purpose, void *gathered,
+                                 bool ahead, fsdpc_error *error) {
+    if (fsdpc_bucket_is_gathering(bucket) || bucket->plan->count == 0)
+        return FSDPC_OK;
+    bucket->gathered = false;
+    fsdpc_bucket *gatherer = fsdpc_bucket_gatherer(bucket, purpose);
+    fsdpc_gather job = {.gathered = gathered, .ahead = ahead || purpose == FSDPC_GATHER_FOR_USER};
+    TRY_TIMED(gatherer, launch_gather(gatherer, purpose, &job, gatherer->gather_label, error));
+    gatherer->gather = job;
     return FSDPC_OK;
 }
 
 fsdpc_status fsdpc_bucket_start_gather(fsdpc_bucket *bucket, fsdpc_operation purpose,
                                        void *gathered, fsdpc_error *error) {
-    if (fsdpc_bucket_is_gathering(bucket) || bucket->plan->count == 0)
-        return FSDPC_OK;
-    bucket->gathered = false;
-    fsdpc_bucket *gatherer = fsdpc_bucket_gatherer(bucket, purpose);
-    TRY_TIMED(gatherer, launch_gather(gatherer, purpose, gathered, error));
-    return FSDPC_OK;
+    return start_gather(bucket, purpose, gathered, false, error);
 }
 
 fsdpc_status fsdpc_bucket_prefetch(fsdpc_bucket *bucket, fsdpc_operation purpose, void *gathered,
-                                   const char *asker, fsdpc_error *error) {
-    fsdpc_bucket *gatherer = fsdpc_bucket_gatherer(bucket, purpose);
-    const fsdpc_transport *transport = fsdpc_bucket_transport(gatherer);
-    if (transport && !transport->start_gather)
-        return FSDPC_OK;
-    gatherer->subject.asker = asker;
-    fsdpc_status status = fsdpc_bucket_start_gather(bucket, purpose, gathered, error);
-    gatherer->subject.asker = NULL;
+                                   bool ahead, fsdpc_error *error) {
+    const fsdpc_transport *transport =
+        fsdpc_bucket_transport(fsdpc_bucket_gatherer(bucket, purpose));
+    return transport && !transport->start_gather
+               ? FSDPC_OK
+               : start_gather(bucket, purpose, gathered, ahead, error);
+}
+
+static fsdpc_status gather_for_others(fsdpc_bucket *bucket, fsdpc_operation purpose,
+                                      fsdpc_error *error) {
+    fsdpc_transport *transport = fsdpc_bucket_transport(bucket);
+    fsdpc_buffer *scratch = NULL;
+    if (fsdpc_gathers_in_place(transport, bucket->plan))
+        FSDPC_TRY(fsdpc_buffer_create(bucket->comm->device, bucket->plan->gathered_bytes, &scratch,
+                                      error));
+    char label[FSDPC_LABEL];
+    fsdpc_gather job = {.gathered = scratch ? scratch->memory.data : NULL};
+    fsdpc_status status = launch_gather(bucket, purpose, &job, label, error);
+    if (status == FSDPC_OK)
+        status =
+            fsdpc_at(error,
+                     transport->start_gather ? transport->cancel(transport, job.flight, error)
+                                             : transport->finish_gather(transport, &job, error),
+                     "%s", label);
+    fsdpc_buffer_release(scratch);
     return status;
+}
+
+fsdpc_status fsdpc_bucket_serve_gather(fsdpc_bucket *bucket, fsdpc_operation purpose,
+                                       fsdpc_error *error) {
+    TRY_TIMED(bucket, gather_for_others(bucket, purpose, error));
+    if (bucket->settings.transient && !bucket->gather.plan)
+        drop(&bucket->shards);
+    return FSDPC_OK;
 }
 
 fsdpc_status fsdpc_bucket_finish_gather(fsdpc_bucket *bucket, void *gathered, fsdpc_error *error) {
@@ -164,7 +215,8 @@ void fsdpc_bucket_outdate(fsdpc_bucket *bucket) {
 fsdpc_status fsdpc_bucket_release_to_neighbours(fsdpc_bucket *bucket, const void *gathered,
                                                 fsdpc_error *error) {
     fsdpc_bucket *neighbours = bucket->neighbours;
-    bool shares = neighbours && bucket->gathered;
+    bool shares = neighbours && bucket->gathered && !bucket->comm->is_upset;
+    bucket->shared_at = bucket->comm->upsets;
     FSDPC_TRY(fsdpc_bucket_release(bucket, error));
     if (!shares)
         return FSDPC_OK;
@@ -207,6 +259,13 @@ bool fsdpc_bucket_would_sync(const fsdpc_bucket *bucket) {
     return unsynced && bucket->settings.sync;
 }
 
+bool fsdpc_bucket_would_launch(const fsdpc_bucket *bucket) {
+    for (int i = 0; bucket->settings.sync && i < bucket->plan->count; i++)
+        if (bucket->plan->params[i].spec.trainable || bucket->gradients->tallies[i].owed)
+            return true;
+    return false;
+}
+
 // The factor is applied in the last stage. An earlier one divides only to keep fp16 in range, and
 // by a power of two, which the last one can undo exactly.
 static double stage_divisor(const fsdpc_bucket *bucket) {
@@ -222,7 +281,8 @@ static fsdpc_status launch_reduction(fsdpc_bucket *bucket, fsdpc_error *error) {
     const fsdpc_plan *plan = bucket->plan;
     fsdpc_gradients *gradients = bucket->gradients;
     fsdpc_transport *transport = fsdpc_bucket_transport(bucket);
-    FSDPC_TRY(fsdpc_gradients_share(gradients, plan, bucket->comm, transport->reads_dtypes,
+    FSDPC_TRY(fsdpc_gradients_share(gradients, plan, bucket->comm,
+                                    transport->reads_dtypes || bucket->settings.listens,
                                     bucket->counters.waited, error));
     fsdpc_reduction job = {.plan = plan,
                            .gradients = gradients->entries,
@@ -264,7 +324,7 @@ static fsdpc_status send_or_keep(fsdpc_bucket *bucket, bool sync, fsdpc_error *e
     snprintf(bucket->reduction_label, sizeof bucket->reduction_label, "%s: %s%s", name,
              fsdpc_operation_name(FSDPC_REDUCE),
              bucket->plan->replicated ? " over the replicas" : "");
-    status = fsdpc_comm_settle(bucket->comm, launch_reduction(bucket, error));
+    status = fsdpc_settle(bucket->comm, launch_reduction(bucket, error));
     return fsdpc_at(error, status, "%s", bucket->reduction_label);
 }
 
@@ -280,7 +340,11 @@ fsdpc_status fsdpc_bucket_start_reduction(fsdpc_bucket *bucket, const fsdpc_term
     fsdpc_status status = fsdpc_gradients_take(bucket->gradients, bucket->plan, arrived, error);
     if (status != FSDPC_OK || !fsdpc_gradients_are_expected(bucket->gradients))
         return fsdpc_at(error, status, "%s", bucket->subject.name);
-    return start_stage(bucket, bucket->settings.sync, error);
+    // All ranks that share the rows must treat the results alike, whichever of them has asked.
+    bool granted = bucket->subject.granted[0];
+    bucket->passes_on =
+        granted ? bucket->subject.phase == FSDPC_IN_SYNC : bucket->settings.all_reduce;
+    return start_stage(bucket, granted || bucket->settings.sync, error);
 }
 
 static fsdpc_status collect(fsdpc_bucket *bucket, const fsdpc_term *earlier, fsdpc_buffer **fresh,
@@ -314,20 +378,34 @@ static fsdpc_status finish_stage(fsdpc_bucket *bucket, const fsdpc_term *earlier
     return FSDPC_OK;
 }
 
+fsdpc_status fsdpc_bucket_brief_replicas(fsdpc_bucket *bucket, fsdpc_error *error) {
+    fsdpc_bucket *replicas = bucket->replicas;
+    FSDPC_TRY(fsdpc_bucket_plan_helpers(bucket, error));
+    replicas->predivided = stage_divisor(bucket);
+    replicas->settings.unfinished = bucket->settings.unfinished;
+    replicas->settings.listens = bucket->settings.listens;
+    replicas->subject.place = bucket->subject.place;
+    replicas->subject.part = bucket->subject.part;
+    replicas->subject.steps = bucket->subject.steps;
+    return fsdpc_bucket_set_divisor(replicas, bucket->divisor, error);
+}
+
+fsdpc_status fsdpc_bucket_serve_replicas(fsdpc_bucket *bucket, fsdpc_error *error) {
+    fsdpc_gradients_inherit(bucket->replicas->gradients, NULL, bucket->plan);
+    return start_stage(bucket->replicas, true, error);
+}
+
 fsdpc_status fsdpc_bucket_pass_to_replicas(fsdpc_bucket *bucket, fsdpc_error *error) {
     fsdpc_bucket *replicas = bucket->replicas;
     if (!replicas || !bucket->reduction.plan)
         return FSDPC_OK;
-    FSDPC_TRY(fsdpc_bucket_plan_helpers(bucket, error));
-    FSDPC_TRY(fsdpc_bucket_set_divisor(replicas, bucket->divisor, error));
-    replicas->predivided = bucket->reduction.divisor;
-    replicas->settings.unfinished = bucket->settings.unfinished;
+    FSDPC_TRY(fsdpc_bucket_brief_replicas(bucket, error));
     fsdpc_status status = finish_stage(bucket, NULL, &bucket->carried, error);
     if (status == FSDPC_OK) {
         fsdpc_gradients_inherit(replicas->gradients, bucket->gradients, bucket->plan);
         replicas->inherited =
             fsdpc_bucket_transport(bucket)->delivers_early ? bucket->carried : NULL;
-        status = start_stage(replicas, bucket->settings.all_reduce, error);
+        status = start_stage(replicas, bucket->passes_on, error);
         replicas->inherited = NULL;
     }
     if (!replicas->reduction.plan || fsdpc_bucket_transport(replicas)->start_reduction)

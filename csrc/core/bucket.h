@@ -4,8 +4,8 @@
 // autograd keeps views of it while it is freed.
 #pragma once
 
-#include "core/comm.h"
 #include "core/gradients.h"
+#include "core/vote.h"
 
 // The host may change these between its calls.
 typedef struct fsdpc_settings {
@@ -14,6 +14,7 @@ typedef struct fsdpc_settings {
     bool root;       // its few launches in a step are when the host looks at the timeout
     bool unfinished; // leave results in the reduce dtype, because the host does more to them
     bool transient;  // the shards live elsewhere: the host adopts a copy for each gather
+    bool listens;    // it matters whether a reduction is every rank's last of its backward
 } fsdpc_settings;
 
 // Why a gathered copy stays. The step sets these, and they lapse when the copy is released.
@@ -22,6 +23,8 @@ typedef struct fsdpc_holds {
     bool awaited; // by a backward that will announce itself
     int pins;     // graphs that may read it without warning
 } fsdpc_holds;
+
+enum { FSDPC_LABEL = 160 };
 
 typedef struct fsdpc_bucket fsdpc_bucket;
 struct fsdpc_bucket {
@@ -40,6 +43,8 @@ struct fsdpc_bucket {
     // rank's shards, replicated. The neighbours' one parameter is the gathered copy, as bytes.
     fsdpc_bucket *replicas, *neighbours;
     bool helpers_planned;  // they catch up with a new plan when they are next used
+    uint64_t shared_at;    // the comm's upsets, when the neighbours got their shares
+    bool passes_on;        // the open first stage is to be followed by an all-reduce
     fsdpc_buffer *carried; // the first stage's results, until the replicas have read them
     fsdpc_buffer
         *inherited; // in the replicas, while they start: `carried`, if they may overwrite it
@@ -47,7 +52,7 @@ struct fsdpc_bucket {
     // The two jobs that may be open. Each has a plan while it is.
     fsdpc_gather gather;
     fsdpc_reduction reduction;
-    char gather_label[160], reduction_label[160];
+    char gather_label[FSDPC_LABEL], reduction_label[FSDPC_LABEL];
 
     bool gathered;
     fsdpc_holds holds;
@@ -86,6 +91,20 @@ fsdpc_status fsdpc_bucket_adopt(fsdpc_bucket *, const void *const *shards, fsdpc
 // Whether the optimizer's shards are the ones in the flat buffer. If not, adopt them.
 bool fsdpc_bucket_holds(const fsdpc_bucket *, const void *const *shards);
 
+// ---- Taking turns. A gather or a reduction that has not been granted holds a vote of its own.
+
+// One call of fsdpc_vote for this bucket. Any `server` is the subject of another.
+fsdpc_status fsdpc_bucket_vote(fsdpc_bucket *, fsdpc_turn *, fsdpc_error *);
+
+// Takes this rank's part in a gather that others have asked for. Its own copy stays as it is.
+fsdpc_status fsdpc_bucket_serve_gather(fsdpc_bucket *, fsdpc_operation purpose, fsdpc_error *);
+
+// Readies the second stage for a vote.
+fsdpc_status fsdpc_bucket_brief_replicas(fsdpc_bucket *, fsdpc_error *);
+
+// Opens the second stage without results of the first, which may be open too.
+fsdpc_status fsdpc_bucket_serve_replicas(fsdpc_bucket *, fsdpc_error *);
+
 // ---- Gathering
 
 bool fsdpc_bucket_is_gathering(const fsdpc_bucket *);
@@ -94,7 +113,7 @@ bool fsdpc_bucket_is_gathering(const fsdpc_bucket *);
 bool fsdpc_bucket_overlaps(const fsdpc_bucket *);
 
 // The bucket that would do this gather: the neighbours if they hold a copy, or else the bucket
-// itself.
+// itself. They cannot serve, so they count only while all ranks have done the same work.
 fsdpc_bucket *fsdpc_bucket_gatherer(fsdpc_bucket *, fsdpc_operation purpose);
 
 // Whether that one needs the gathered copy's memory from the start.
@@ -107,10 +126,10 @@ fsdpc_status fsdpc_bucket_start_gather(fsdpc_bucket *, fsdpc_operation purpose, 
                                        fsdpc_error *);
 fsdpc_status fsdpc_bucket_finish_gather(fsdpc_bucket *, void *gathered, fsdpc_error *);
 
-// Starts a gather ahead of time, if its transport can overlap it. `asker` names the bucket that the
-// rank is at, which the ranks compare too, or is NULL.
+// Starts a gather, if its transport can overlap it. With `ahead`, other work comes before the
+// finish.
 fsdpc_status fsdpc_bucket_prefetch(fsdpc_bucket *, fsdpc_operation purpose, void *gathered,
-                                   const char *asker, fsdpc_error *);
+                                   bool ahead, fsdpc_error *);
 
 // The shards were written, so the copy must be gathered again. Whoever held it still does. No
 // gather may be open.
@@ -136,14 +155,18 @@ void fsdpc_bucket_drop_unsynced(fsdpc_bucket *, int index);
 // Whether a reduction would now take such a sum further.
 bool fsdpc_bucket_would_sync(const fsdpc_bucket *);
 
-// Takes each parameter's gradient, whose dtype is none if it has none. Without settings.sync they
-// only join the unsynced sums. Otherwise this is collective, and opens a reduction if there is
-// anything to train; the gradients may then be freed, unless the transport overlaps nothing.
+// Whether starting a reduction would now be collective.
+bool fsdpc_bucket_would_launch(const fsdpc_bucket *);
+
+// Takes each parameter's gradient, whose dtype is none if it has none. Without settings.sync or a
+// grant they only join the unsynced sums. Otherwise this is collective, and opens a reduction if
+// there is anything to train; the gradients may then be freed, unless the transport overlaps
+// nothing.
 fsdpc_status fsdpc_bucket_start_reduction(fsdpc_bucket *, const fsdpc_term *gradients,
                                           fsdpc_error *);
 
 // With replicas, finishes the first stage and hands its results to the second. That opens their
-// reduction, or without settings.all_reduce adds to their unsynced sums.
+// reduction, or without `passes_on` adds to their unsynced sums.
 fsdpc_status fsdpc_bucket_pass_to_replicas(fsdpc_bucket *, fsdpc_error *);
 
 // The bucket whose reduction gives the results: the replicas, or else the bucket itself.

@@ -1,12 +1,10 @@
-// A comm: the ranks that shard together. Before any payload moves, they compare a header here, so
-// a transport only ever sees jobs that every rank agrees on.
-//
-// Ranks that share memory compare every header. Across hosts that would cost milliseconds each
-// time, so a rank asks only when it departs from what the agreed history predicts. If the others
-// keep to the prediction, its question times out, and it has launched nothing.
+// A comm: the ranks that shard together. vote.h decides which collective they run next, so a
+// transport only ever sees jobs that every rank agrees on.
 #pragma once
 
-#include "core/history.h"
+#include <stdatomic.h>
+
+#include "core/schedule.h"
 #include "core/transport.h"
 
 typedef struct fsdpc_comm {
@@ -15,50 +13,27 @@ typedef struct fsdpc_comm {
     // Both are owned, and may be the same. They are set before the first collective.
     fsdpc_transport *transport;
     fsdpc_transport *nearby; // one that has `exchange`, or NULL across hosts
-    uint64_t sequence;       // collectives launched so far
-    fsdpc_history history;
-    double waited;    // seconds, in the host's exchanges
-    bool out_of_step; // some rank has launched what another never will
+    bool serves;             // the host says so if a step drives its buckets
+    double waited;           // seconds, in the host's exchanges
+
+    // The rest is vote.h's.
+    uint64_t sequence; // collectives granted so far
+    bool out_of_step;  // some rank has launched what another never will
+    bool refused;      // the last vote has failed
+    struct fsdpc_ballot *ballots;
+    fsdpc_schedule schedule; // across hosts
+    atomic_bool has_lost;    // a bucket that it may name; any thread may say so
+    uint64_t unchecked;      // a hash of the optimizer's steps, in the launches since the last vote
+    uint32_t news;           // what this rank will tell the others in the next one
+    bool reducing;           // a reduction has been granted since the last backward ended
+    // The votes which have shown that ranks want different things, and whether any has since then.
+    uint64_t upsets;
+    bool is_upset;
 } fsdpc_comm;
 
-typedef enum fsdpc_operation {
-    FSDPC_GATHER_FOR_FORWARD,
-    FSDPC_GATHER_FOR_BACKWARD,
-    FSDPC_GATHER_FOR_USER,
-    FSDPC_REDUCE,
-    FSDPC_ALL_REDUCE,
-} fsdpc_operation;
-
-const char *fsdpc_operation_name(fsdpc_operation);
-
-// The models of this rank that have the same parameters and units.
-typedef struct fsdpc_family {
-    const char *description; // see description.h
-    uint32_t signature;      // its hash
-    const uint32_t *size;    // how many there have been; it grows
-} fsdpc_family;
-
-// What a collective is about.
-typedef struct fsdpc_subject {
-    const char *name;
-    uint32_t model;          // tells apart models whose units have the same names
-    const char *description; // see description.h
-    uint64_t signature;      // its hash
-    const char *asker;       // in a prefetch, the unit that the rank is at; otherwise NULL
-    uint32_t units;          // how many its model has, which may explain a mismatch
-    // Optional. `model` then counts within it, and binds only ranks whose families are of one size.
-    fsdpc_family family;
-} fsdpc_subject;
-
-// Succeeds if every rank is about to do the same thing. Otherwise all ranks get FSDPC_MISMATCH with
-// what differs, and the comm stays usable.
-fsdpc_status fsdpc_comm_agree(fsdpc_comm *, const fsdpc_subject *, fsdpc_operation, fsdpc_error *);
-
-// Takes the outcome of launching what was just agreed, and returns it. A rank that lacked the
-// memory, or refused or declined the request, has launched nothing: if all ranks did, they go on,
-// and otherwise their next headers differ in sequence. After any other failure the comm is out of
-// step.
-fsdpc_status fsdpc_comm_settle(fsdpc_comm *, fsdpc_status launch);
+// All-gathers `bytes` of host memory per rank.
+fsdpc_status fsdpc_comm_exchange(fsdpc_comm *, const void *mine, void *all, int64_t bytes,
+                                 fsdpc_error *);
 
 // Fills `all` with each rank's gradient dtypes, `count` bytes each. Without `needed`, a rank may
 // skip the wait for the answer, and then takes the others' to be like its own.

@@ -44,6 +44,14 @@ uint64_t fsdpc_hash(const char *text) {
     return hash;
 }
 
+static uint64_t scramble(uint64_t x) {
+    x = (x ^ x >> 32) * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 29) * 0x9e3779b97f4a7c15;
+    return x ^ x >> 32;
+}
+
+uint64_t fsdpc_mix(uint64_t a, uint64_t b) { return scramble(scramble(a + 1) + b); }
+
 static int line_length(const char *line) { return (int)strcspn(line, "\n"); }
 
 static const char *value_of(const char *line) {

@@ -9,6 +9,9 @@ char *fsdpc_describe(const fsdpc_plan *, double divisor, const char *transport);
 
 uint64_t fsdpc_hash(const char *text);
 
+// A hash of two values, in order.
+uint64_t fsdpc_mix(uint64_t a, uint64_t b);
+
 // Fails with the first setting in which two ranks' descriptions differ. They may be any text.
 fsdpc_status fsdpc_explain_difference(const char *a, int rank_a, const char *b, int rank_b,
                                       fsdpc_error *);

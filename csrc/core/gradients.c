@@ -13,7 +13,7 @@ fsdpc_gradients *fsdpc_gradients_create(int count, int world) {
     if (self && (self->tallies = new_array(count, sizeof *self->tallies)) &&
         (self->entries = new_array(count, sizeof *self->entries)) &&
         (self->waits = new_array(world, sizeof *self->waits)) &&
-        (self->dtypes = new_array(world + 1, (size_t)count + sizeof(double)))) {
+        (self->dtypes = new_array(world + 1, (size_t)count + 1 + sizeof(double)))) {
         self->count = count;
         return self;
     }
@@ -57,8 +57,10 @@ fsdpc_status fsdpc_gradients_take(fsdpc_gradients *self, const fsdpc_plan *plan,
 
 void fsdpc_gradients_inherit(fsdpc_gradients *self, const fsdpc_gradients *earlier,
                              const fsdpc_plan *plan) {
+    self->more = !earlier || earlier->more;
     for (int i = 0; i < plan->count; i++) {
-        const fsdpc_gradient *result = &earlier->entries[i];
+        const fsdpc_gradient none = {.expected = plan->params[i].spec.trainable};
+        const fsdpc_gradient *result = earlier ? &earlier->entries[i] : &none;
         self->entries[i] =
             (fsdpc_gradient){.expected = result->expected || self->tallies[i].owed,
                              .full = result->shard,
@@ -136,9 +138,10 @@ void fsdpc_gradients_drop_one(fsdpc_gradients *self, int index) {
 
 fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan, fsdpc_comm *comm,
                                    bool with_dtypes, double waited, fsdpc_error *error) {
-    int64_t bytes = plan->count + (int64_t)sizeof waited;
+    int64_t bytes = plan->count + (int64_t)sizeof waited + 1;
     uint8_t *mine = self->dtypes + plan->world * bytes;
     memcpy(mine + plan->count, &waited, sizeof waited);
+    mine[bytes - 1] = self->more;
     bool needed = with_dtypes;
     for (int i = 0; i < plan->count; i++) {
         mine[i] = (uint8_t)self->entries[i].dtype;
@@ -146,9 +149,11 @@ fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan
     }
     FSDPC_TRY(fsdpc_comm_share_dtypes(comm, mine, self->dtypes, (int)bytes, needed, error));
     self->knows_waits = needed || comm->nearby;
+    self->more |= !self->knows_waits;
     for (int r = 0; r < plan->world; r++) {
         const uint8_t *message = self->dtypes + r * bytes;
         memcpy(&self->waits[r], message + plan->count, sizeof waited);
+        self->more |= message[bytes - 1];
         memmove(self->dtypes + (int64_t)r * plan->count, message, (size_t)plan->count);
     }
     for (int r = 0; r < plan->world; r++)

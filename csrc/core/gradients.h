@@ -20,6 +20,9 @@ typedef struct fsdpc_gradients {
     uint8_t *dtypes;         // [rank][parameter], with room for the messages that bring them
     double *waits;           // what each rank last said of its waiting
     bool knows_waits;
+    // This rank may yet ask for another reduction in this backward. Once the ranks have shared
+    // their dtypes: any may, for all that this one knows.
+    bool more;
 } fsdpc_gradients;
 
 // NULL if out of memory. Destroying NULL does nothing.
@@ -30,7 +33,8 @@ void fsdpc_gradients_destroy(fsdpc_gradients *);
 fsdpc_status fsdpc_gradients_take(fsdpc_gradients *, const fsdpc_plan *, const fsdpc_term *arrived,
                                   fsdpc_error *);
 
-// Makes the results of an earlier stage, which ran under `plan`, the entries.
+// Makes the results of an earlier stage, which ran under `plan`, the entries. With NULL,
+// there are none.
 void fsdpc_gradients_inherit(fsdpc_gradients *, const fsdpc_gradients *earlier, const fsdpc_plan *);
 
 // Whether any rank may have a gradient. All ranks answer alike.

@@ -5,14 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FORWARD, BACKWARD };
+#include "core/turns.h"
 
-// The host may change an array during a loop, so each turn reads it afresh.
-#define EACH(type, name, array, count)                                                             \
-    for (int name##_i = 0, name##_once; (name##_once = name##_i < (count)); name##_i++)            \
-        for (type *name = (array)[name##_i]; name##_once; name##_once = 0)
-#define EACH_MEMBER(member, unit) EACH(fsdpc_member, member, (unit)->members, (unit)->count)
-#define EACH_UNIT(unit, units) EACH(fsdpc_unit, unit, (units).at, (units).count)
+enum { FORWARD, BACKWARD };
 
 // For an FSDPC_LIST. APPEND returns from its caller if memory runs out.
 #define APPEND(list, item, event)                                                                  \
@@ -61,7 +56,7 @@ static bool overlaps(const fsdpc_member *member) { return fsdpc_bucket_overlaps(
 
 static bool is_shown(const fsdpc_member *member) { return member->face == FSDPC_SHOWN; }
 
-static bool is_trainable(const fsdpc_member *member) {
+bool fsdpc_is_trainable(const fsdpc_member *member) {
     const fsdpc_plan *plan = member->reducer->plan;
     for (int i = 0; i < plan->count; i++)
         if (plan->params[i].spec.trainable)
@@ -98,7 +93,7 @@ static fsdpc_status recall(fsdpc_member *member, fsdpc_event *event) {
     return member->face == FSDPC_SHARDS ? FSDPC_OK : event->host->recall(member);
 }
 
-fsdpc_status fsdpc_catch_up(fsdpc_member *member, fsdpc_operation purpose, fsdpc_event *event) {
+fsdpc_status fsdpc_follow_shards(fsdpc_member *member, fsdpc_event *event) {
     bool written;
     FSDPC_TRY(recall(member, event));
     FSDPC_TRY(event->host->refresh(member, &written));
@@ -108,6 +103,11 @@ fsdpc_status fsdpc_catch_up(fsdpc_member *member, fsdpc_operation purpose, fsdpc
             FSDPC_TRY(event->host->release(member, FSDPC_FOR_NOW));
         fsdpc_bucket_outdate(member->gatherer);
     }
+    return FSDPC_OK;
+}
+
+fsdpc_status fsdpc_catch_up(fsdpc_member *member, fsdpc_operation purpose, fsdpc_event *event) {
+    FSDPC_TRY(fsdpc_follow_shards(member, event));
     return event->host->offer(member, needs_gather(member, purpose) && !is_gathering(member));
 }
 
@@ -127,13 +127,38 @@ fsdpc_status fsdpc_reshard_unit(fsdpc_unit *unit, fsdpc_event *event) {
     return FSDPC_OK;
 }
 
-// Starts a gather that compute can overlap. `asker` is the unit that this rank is at.
-static fsdpc_status start_gather(fsdpc_member *member, fsdpc_operation purpose,
-                                 const fsdpc_unit *asker, fsdpc_event *event) {
+// When the result of a gather is needed.
+typedef enum urgency { AHEAD, SOON, NOW } urgency;
+
+// Starts a gather unless one is open, and waits for it if it is needed now. The memory comes before
+// the vote, so that a rank which lacks it has promised nothing.
+static fsdpc_status launch_gather(fsdpc_unit *unit, fsdpc_member *member, fsdpc_operation purpose,
+                                  urgency when, fsdpc_event *event) {
+    const fsdpc_step_host *host = event->host;
+    fsdpc_bucket *bucket = member->gatherer;
+    if (when == NOW || fsdpc_bucket_gathers_in_place(bucket, purpose))
+        FSDPC_TRY(host->allocate(member));
+    bool starts = !is_gathering(member) && bucket->plan->count &&
+                  fsdpc_bucket_gatherer(bucket, purpose) == bucket &&
+                  (when == NOW || fsdpc_bucket_transport(bucket)->start_gather);
+    fsdpc_phase phase = purpose != FSDPC_GATHER_FOR_BACKWARD ? FSDPC_IN_FORWARD
+                        : unit->model->phase                 ? unit->model->phase
+                                                             : FSDPC_IN_BACKWARD;
+    if (starts)
+        FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, purpose, phase, event));
+    fsdpc_status status = when == NOW ? host->gather(member, purpose)
+                                      : host->prefetch(member, purpose, when == AHEAD);
+    fsdpc_forgo(bucket->comm, &bucket->subject, purpose);
+    return status;
+}
+
+// Starts a gather that compute can overlap.
+static fsdpc_status start_gather(fsdpc_unit *unit, fsdpc_member *member, fsdpc_operation purpose,
+                                 urgency when, fsdpc_event *event) {
     if (!overlaps(member) || is_gathering(member) || !needs_gather(member, purpose))
         return FSDPC_OK;
     FSDPC_TRY(fsdpc_catch_up(member, purpose, event));
-    return event->host->prefetch(member, purpose, asker);
+    return launch_gather(unit, member, purpose, when, event);
 }
 
 // ---- Prefetching: each unit starts the gather of the one that came next in the last such pass.
@@ -148,7 +173,7 @@ static fsdpc_status prefetch(fsdpc_unit *unit, fsdpc_operation purpose, fsdpc_un
     EACH_MEMBER (member, unit)
         if (!member->gatherer->gathered) {
             APPEND(asker->model->prefetched, unit, event);
-            FSDPC_TRY(start_gather(member, purpose, asker, event));
+            FSDPC_TRY(start_gather(unit, member, purpose, AHEAD, event));
         }
     return FSDPC_OK;
 }
@@ -179,7 +204,7 @@ static fsdpc_status check_guess(fsdpc_unit *unit, fsdpc_event *event) {
 
 static bool may_guess_in_forward(const fsdpc_unit *unit, const fsdpc_unit *next) {
     // A frozen unit may be a moving average, which forward updates before it calls it.
-    bool is_average = any(unit, is_trainable) && !any(next, is_trainable);
+    bool is_average = any(unit, fsdpc_is_trainable) && !any(next, fsdpc_is_trainable);
     return !is_average && next->guessed && next->count && next->members[0]->guessed;
 }
 
@@ -223,34 +248,33 @@ static fsdpc_status end_pass(fsdpc_model *model, fsdpc_unit *lead, int direction
 
 // ---- A unit's copy
 
-// Gives the modules their gathered parameters. With a `looker`, its forward looks ahead meanwhile.
-static fsdpc_status gather_member(fsdpc_member *member, fsdpc_operation purpose, fsdpc_unit *looker,
-                                  fsdpc_event *event) {
+// Gives the modules their gathered parameters. The unit's forward may look ahead meanwhile.
+static fsdpc_status gather_member(fsdpc_unit *unit, fsdpc_member *member, fsdpc_operation purpose,
+                                  bool looks_ahead, fsdpc_event *event) {
     const fsdpc_step_host *host = event->host;
     FSDPC_TRY(fsdpc_catch_up(member, purpose, event));
     bool fresh = needs_gather(member, purpose), differs;
-    if (looker && fresh && overlaps(member))
-        FSDPC_TRY(host->prefetch(member, purpose, NULL));
-    if (looker && (!fresh || is_gathering(member)))
-        FSDPC_TRY(look_ahead(looker, FORWARD, event));
+    if (looks_ahead && fresh && overlaps(member))
+        FSDPC_TRY(launch_gather(unit, member, purpose, SOON, event));
+    if (looks_ahead && (!fresh || is_gathering(member)))
+        FSDPC_TRY(look_ahead(unit, FORWARD, event));
     if (fresh)
-        FSDPC_TRY(host->gather(member, purpose));
+        FSDPC_TRY(launch_gather(unit, member, purpose, NOW, event));
     FSDPC_TRY(host->compare(member, &differs));
     if (!differs)
         return host->show(member, purpose, fresh);
     fsdpc_bucket_outdate(member->gatherer);
-    return gather_member(member, purpose, NULL, event);
+    return gather_member(unit, member, purpose, false, event);
 }
 
 static fsdpc_status gather_members(fsdpc_unit *unit, fsdpc_operation purpose, bool looks_ahead,
                                    fsdpc_event *event) {
     if (unit->count > 1)
         EACH_MEMBER (member, unit)
-            FSDPC_TRY(start_gather(member, purpose, NULL, event));
-    for (int i = 0; i < unit->count; i++) {
-        fsdpc_unit *looker = looks_ahead && i == unit->count - 1 ? unit : NULL;
-        FSDPC_TRY(gather_member(unit->members[i], purpose, looker, event));
-    }
+            FSDPC_TRY(start_gather(unit, member, purpose, SOON, event));
+    for (int i = 0; i < unit->count; i++)
+        FSDPC_TRY(gather_member(unit, unit->members[i], purpose,
+                                looks_ahead && i == unit->count - 1, event));
     return FSDPC_OK;
 }
 
@@ -288,7 +312,7 @@ fsdpc_status fsdpc_start_unshard(fsdpc_unit *unit, fsdpc_event *event) {
     EACH_MEMBER (member, unit) {
         if (!overlaps(member))
             return fsdpc_finish_unshard(unit, event);
-        FSDPC_TRY(start_gather(member, FSDPC_GATHER_FOR_USER, NULL, event));
+        FSDPC_TRY(start_gather(unit, member, FSDPC_GATHER_FOR_USER, SOON, event));
     }
     return FSDPC_OK;
 }
@@ -330,6 +354,7 @@ fsdpc_status fsdpc_enter_forward(fsdpc_unit *unit, fsdpc_entry *entry, fsdpc_eve
     if (leads) {
         model->lead = unit;
         model->training = event->records;
+        model->led_visits = 0;
     }
     *entry = 0;
     if (unit->calls++ || unit->suspended) {
@@ -346,6 +371,7 @@ fsdpc_status fsdpc_enter_forward(fsdpc_unit *unit, fsdpc_entry *entry, fsdpc_eve
         memset(unit->called, 0, (size_t)unit->modules * sizeof *unit->called);
     }
     fsdpc_status status = gather_for_call(unit, first, event);
+    model->led_visits += first && status == FSDPC_OK;
     for (int module = 0; first && status != FSDPC_OK && module < unit->modules; module++)
         fsdpc_pass_over(unit, module); // so that another try is a visit of its own
     return status;
@@ -393,7 +419,20 @@ static fsdpc_status end_visit(fsdpc_unit *unit, fsdpc_event *event) {
     return FSDPC_OK;
 }
 
-static fsdpc_status end_forward(fsdpc_model *model, fsdpc_unit *lead, fsdpc_event *event) {
+// A rank that raises before its last unit leaves the others waiting, as it would with any sharding.
+// It does not serve them first: they may be stuck in another group, and its error must come out.
+static fsdpc_status await_forwards(fsdpc_model *model, fsdpc_unit *lead, bool raised,
+                                   fsdpc_event *event) {
+    int usual = lead->led_visits ? lead->led_visits : model->units.count;
+    if (!raised)
+        lead->led_visits = model->led_visits;
+    return lead->encloses && (!raised || model->led_visits >= usual)
+               ? fsdpc_fence_forward(model, raised, event)
+               : FSDPC_OK;
+}
+
+static fsdpc_status end_forward(fsdpc_model *model, fsdpc_unit *lead, bool raised,
+                                fsdpc_event *event) {
     bool has_graph = lead->outcome != FSDPC_NO_GRAPH;
     for (int i = model->unfinished ? model->units.count : 0; i-- > 0;) {
         fsdpc_unit *unit = model->units.at[i];
@@ -402,6 +441,7 @@ static fsdpc_status end_forward(fsdpc_model *model, fsdpc_unit *lead, fsdpc_even
     }
     model->unfinished = false;
     FSDPC_TRY(end_pass(model, lead, FORWARD, event));
+    FSDPC_TRY(await_forwards(model, lead, raised, event));
     return has_graph ? FSDPC_OK : event->host->conclude(model);
 }
 
@@ -410,7 +450,7 @@ fsdpc_status fsdpc_leave_forward(fsdpc_unit *unit, int module, fsdpc_outcome out
     fsdpc_model *model = unit->model;
     if (!unit->calls)
         return FSDPC_OK;
-    unit->outcome |= outcome;
+    unit->outcome |= outcome & ~FSDPC_RAISED;
     if (--unit->calls || unit->suspended)
         return FSDPC_OK;
     if (event->in_backward)
@@ -429,7 +469,8 @@ fsdpc_status fsdpc_leave_forward(fsdpc_unit *unit, int module, fsdpc_outcome out
         return status;
     model->lead = NULL;
     if (status == FSDPC_OK)
-        status = end_forward(model, unit, event);
+        status = end_forward(model, unit, outcome & FSDPC_RAISED, event);
+    model->passes++;
     while (model->prefetched.count) // only after a failure
         close_gathers(model->prefetched.at[--model->prefetched.count], event);
     return status;
@@ -437,6 +478,7 @@ fsdpc_status fsdpc_leave_forward(fsdpc_unit *unit, int module, fsdpc_outcome out
 
 fsdpc_status fsdpc_forget_calls(fsdpc_model *model, fsdpc_event *event) {
     model->lead = NULL;
+    model->passes++;
     EACH_UNIT (unit, model->units) {
         unit->calls = 0;
         unit->visited = false;
@@ -450,27 +492,51 @@ void fsdpc_resume(fsdpc_unit *unit) {
 }
 
 // ---- Reductions: they start as backward leaves a unit, and finish late. Each holds a buffer.
+// Only a granted reduction, or the fence, moves the queue on. So the ranks that share a bucket's
+// rows run its second stage, and the user's hooks, at one point, whatever each of them has asked
+// for.
 
 static bool is_reducing(const fsdpc_member *member) {
     return fsdpc_bucket_is_reducing(member->reducer);
 }
 
-static fsdpc_status advance(fsdpc_member *member, fsdpc_event *event) {
-    FSDPC_TRY(event->host->continue_reduction(member));
-    // The shards' hooks run once in a backward, after its last reduction.
+// The shards' hooks run once in a backward, after every rank's last reduction.
+static fsdpc_status heed(fsdpc_flying it, const fsdpc_bucket *stage, fsdpc_event *event) {
+    if (stage->gradients->more && !it.member->early) {
+        it.member->early = true;
+        APPEND(it.unit->model->early, it.member, event);
+    }
+    return FSDPC_OK;
+}
+
+static fsdpc_status pass_to_replicas(fsdpc_flying it, fsdpc_event *event) {
+    fsdpc_bucket *bucket = it.member->reducer, *replicas = bucket->replicas;
+    if (bucket->passes_on)
+        FSDPC_TRY(
+            fsdpc_take_turn(it.unit, it.member, replicas, FSDPC_REDUCE, FSDPC_IN_SYNC, event));
+    it.unit->model->unsynced |= !bucket->passes_on;
+    fsdpc_status status = event->host->start_replicas(it.member, false);
+    fsdpc_forgo(replicas->comm, &replicas->subject, FSDPC_REDUCE);
+    return status == FSDPC_OK ? heed(it, replicas, event) : status;
+}
+
+static fsdpc_status advance(fsdpc_flying it, fsdpc_event *event) {
+    fsdpc_member *member = it.member;
+    bool is_first = member->reducer->replicas && member->reducer->reduction.plan;
+    FSDPC_TRY(is_first ? pass_to_replicas(it, event) : event->host->deliver(member));
     return is_reducing(member) || member->early ? FSDPC_OK : event->host->run_hooks(member);
 }
 
-static fsdpc_status finish(fsdpc_member *member, fsdpc_event *event) {
-    while (is_reducing(member))
-        FSDPC_TRY(advance(member, event));
+static fsdpc_status finish(fsdpc_flying it, fsdpc_event *event) {
+    while (is_reducing(it.member))
+        FSDPC_TRY(advance(it, event));
     return FSDPC_OK;
 }
 
 // Goes through the stages that would not run by themselves.
-static fsdpc_status take_off(fsdpc_member *member, fsdpc_event *event) {
-    while (is_reducing(member) && !fsdpc_bucket_is_in_flight(member->reducer))
-        FSDPC_TRY(advance(member, event));
+static fsdpc_status take_off(fsdpc_flying it, fsdpc_event *event) {
+    while (is_reducing(it.member) && !fsdpc_bucket_is_in_flight(it.member->reducer))
+        FSDPC_TRY(advance(it, event));
     return FSDPC_OK;
 }
 
@@ -478,14 +544,20 @@ static fsdpc_status take_off(fsdpc_member *member, fsdpc_event *event) {
 static fsdpc_status retire(fsdpc_model *model, fsdpc_event *event) {
     for (int64_t turn = model->first.at[0].turn;
          model->first.count && model->first.at[0].turn == turn;) {
-        fsdpc_member *member = model->first.at[0].member;
+        fsdpc_flying it = model->first.at[0];
         REMOVE(model->first, 0);
-        if (member->reducer->reduction.plan)
-            FSDPC_TRY(advance(member, event));
-        FSDPC_TRY(take_off(member, event));
-        if (is_reducing(member))
-            APPEND(model->second, member, event);
+        if (it.member->reducer->reduction.plan)
+            FSDPC_TRY(advance(it, event));
+        FSDPC_TRY(take_off(it, event));
+        if (is_reducing(it.member))
+            APPEND(model->second, it, event);
     }
+    return FSDPC_OK;
+}
+
+fsdpc_status fsdpc_end_first_stages(fsdpc_model *model, fsdpc_event *event) {
+    while (model->first.count)
+        FSDPC_TRY(retire(model, event));
     return FSDPC_OK;
 }
 
@@ -496,30 +568,71 @@ static int count_turns(const fsdpc_model *model) {
     return count;
 }
 
-static bool is_owing(const fsdpc_member *member) { return member->owing; }
+// Gives a reduction its turn: that of the unit's bucket before, or a new one.
+static fsdpc_status make_room(fsdpc_flying *it, fsdpc_event *event) {
+    fsdpc_model *model = it->unit->model;
+    const fsdpc_flying *last = model->first.count ? &model->first.at[model->first.count - 1] : NULL;
+    if (last && last->unit == it->unit &&
+        last->member->reducer->subject.part < it->member->reducer->subject.part) {
+        it->turn = last->turn;
+        return FSDPC_OK;
+    }
+    while (model->first.count && count_turns(model) >= model->limit)
+        FSDPC_TRY(retire(model, event));
+    it->turn = model->turns++;
+    return FSDPC_OK;
+}
+
+static fsdpc_status launch_reduction(fsdpc_flying it, fsdpc_share share, bool is_collective,
+                                     fsdpc_event *event) {
+    fsdpc_member *member = it.member;
+    if (is_collective)
+        FSDPC_TRY(make_room(&it, event));
+    FSDPC_TRY(finish(it, event)); // that of an earlier use in this backward
+    member->early = false;
+    member->reducer->gradients->more = share == FSDPC_NOTHING || member->uses != 0;
+    FSDPC_TRY(event->host->start_reduction(member, share));
+    FSDPC_TRY(heed(it, member->reducer, event));
+    FSDPC_TRY(take_off(it, event));
+    if (is_reducing(member))
+        APPEND(it.unit->model->first, it, event);
+    return FSDPC_OK;
+}
+
+fsdpc_status fsdpc_serve_reduction(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bucket *stage,
+                                   fsdpc_event *event) {
+    fsdpc_flying it = {unit, .member = member};
+    if (stage == member->reducer)
+        return launch_reduction(it, FSDPC_NOTHING, true, event);
+    if (stage->reduction.plan)
+        FSDPC_TRY(advance(it, event));
+    FSDPC_TRY(event->host->start_replicas(member, true));
+    FSDPC_TRY(heed(it, stage, event));
+    return stage->reduction.plan ? event->host->deliver(member) : FSDPC_OK;
+}
 
 // Starts those of the members that are `owing`.
 static fsdpc_status start_reductions(fsdpc_unit *unit, fsdpc_event *event) {
     fsdpc_model *model = unit->model;
-    if (!any(unit, is_owing))
-        return FSDPC_OK;
-    while (model->first.count && count_turns(model) >= model->limit)
-        FSDPC_TRY(retire(model, event));
-    int64_t turn = model->turns++;
+    fsdpc_share share = event->in_backward && event->records ? FSDPC_WITH_GRAPH : FSDPC_ARRIVED;
     EACH_MEMBER (member, unit) {
         if (!member->owing)
             continue;
         member->owing = false;
-        const fsdpc_settings *settings = &member->reducer->settings;
-        model->unsynced |= !settings->sync || !settings->all_reduce;
-        FSDPC_TRY(finish(member, event)); // that of an earlier use in this backward
-        member->early = member->uses != 0;
-        FSDPC_TRY(event->host->start_reduction(member, event->in_backward && event->records));
-        if (member->early)
-            APPEND(model->early, member, event);
-        FSDPC_TRY(take_off(member, event));
-        if (is_reducing(member))
-            APPEND(model->first, ((fsdpc_flying){member, turn}), event);
+        if (!member->connected)
+            FSDPC_TRY(event->host->connect(member));
+        fsdpc_bucket *bucket = member->reducer;
+        fsdpc_phase phase = fsdpc_phase_of_member(member);
+        bool is_collective = phase >= FSDPC_IN_PARTIAL;
+        model->unsynced |= !bucket->settings.sync;
+        if (is_collective) {
+            model->phase = phase > model->phase ? phase : model->phase;
+            FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, FSDPC_REDUCE, phase, event));
+        }
+        fsdpc_status status =
+            launch_reduction((fsdpc_flying){unit, .member = member}, share, is_collective, event);
+        fsdpc_forgo(bucket->comm, &bucket->subject, FSDPC_REDUCE);
+        FSDPC_TRY(status);
     }
     return FSDPC_OK;
 }
@@ -527,6 +640,8 @@ static fsdpc_status start_reductions(fsdpc_unit *unit, fsdpc_event *event) {
 static bool is_unsynced(const fsdpc_member *member) {
     return fsdpc_bucket_holds_unsynced(member->reducer);
 }
+
+static bool is_behind(const fsdpc_member *member) { return member->behind; }
 
 fsdpc_status fsdpc_sync(fsdpc_unit *unit, fsdpc_event *event) {
     EACH_MEMBER (member, unit)
@@ -536,12 +651,11 @@ fsdpc_status fsdpc_sync(fsdpc_unit *unit, fsdpc_event *event) {
 }
 
 fsdpc_status fsdpc_finish_reductions(fsdpc_model *model, fsdpc_event *event) {
-    while (model->first.count)
-        FSDPC_TRY(retire(model, event));
+    FSDPC_TRY(fsdpc_end_first_stages(model, event));
     while (model->second.count) {
-        fsdpc_member *member = model->second.at[0];
+        fsdpc_flying it = model->second.at[0];
         REMOVE(model->second, 0);
-        FSDPC_TRY(finish(member, event));
+        FSDPC_TRY(finish(it, event));
     }
     while (model->early.count) {
         fsdpc_member *member = model->early.at[0];
@@ -551,9 +665,15 @@ fsdpc_status fsdpc_finish_reductions(fsdpc_model *model, fsdpc_event *event) {
     bool unsynced = false;
     if (model->unsynced)
         EACH_UNIT (unit, model->units)
-            unsynced |= any(unit, is_unsynced);
+            unsynced |= any(unit, is_unsynced) || any(unit, is_behind);
     model->unsynced = unsynced;
     return FSDPC_OK;
+}
+
+void fsdpc_fall_behind(fsdpc_model *model) {
+    EACH_UNIT (unit, model->units)
+        EACH_MEMBER (member, unit)
+            model->unsynced |= member->behind = fsdpc_is_trainable(member);
 }
 
 // ---- Backward
@@ -617,6 +737,11 @@ static fsdpc_status pass_newer_visits(fsdpc_unit *unit, int64_t time, fsdpc_even
     }
 }
 
+static fsdpc_status enter_backward(fsdpc_model *model, fsdpc_event *event) {
+    FSDPC_TRY(event->host->join(model));
+    return model->phase == FSDPC_IN_FORWARD ? fsdpc_open_backward(model, event) : FSDPC_OK;
+}
+
 void fsdpc_begin_backward(fsdpc_unit *unit) {
     EACH_MEMBER (member, unit) {
         member->due = true;
@@ -627,7 +752,7 @@ void fsdpc_begin_backward(fsdpc_unit *unit) {
 fsdpc_status fsdpc_reach_output(fsdpc_visit visit, int64_t time, fsdpc_event *event) {
     fsdpc_unit *unit = visit.unit;
     fsdpc_model *model = unit->model;
-    FSDPC_TRY(event->host->join(model));
+    FSDPC_TRY(enter_backward(model, event));
     FSDPC_TRY(pass_newer_visits(unit, time, event));
     fsdpc_begin_backward(unit);
     unit->expecting = true;
@@ -642,7 +767,7 @@ fsdpc_status fsdpc_reach_output(fsdpc_visit visit, int64_t time, fsdpc_event *ev
 }
 
 fsdpc_status fsdpc_reach_parameter(fsdpc_unit *unit, fsdpc_event *event) {
-    FSDPC_TRY(event->host->join(unit->model));
+    FSDPC_TRY(enter_backward(unit->model, event));
     EACH_MEMBER (member, unit)
         member->due = true;
     unit->expecting = true;
@@ -711,6 +836,8 @@ fsdpc_status fsdpc_end_backward(fsdpc_model *model, fsdpc_units units, bool spen
 fsdpc_status fsdpc_abandon(fsdpc_model *model, fsdpc_units units, bool also_unsynced, bool alone,
                            fsdpc_event *event) {
     model->visits.count = 0;
+    model->phase = FSDPC_IN_FORWARD;
+    model->passes++;
     if (!alone)
         model->first.count = model->second.count = model->early.count = 0;
     FSDPC_TRY(end_pass(model, model->backward_lead, BACKWARD, event));
@@ -718,7 +845,11 @@ fsdpc_status fsdpc_abandon(fsdpc_model *model, fsdpc_units units, bool also_unsy
         unit->expecting = false;
         EACH_MEMBER (member, unit) {
             member->due = member->owing = false;
+            member->behind &= !also_unsynced;
             member->uses = 0;
+            fsdpc_drop_out(member->reducer->comm);
+            if (member->reducer->replicas)
+                fsdpc_drop_out(member->reducer->replicas->comm);
             FSDPC_TRY(event->host->discard(member, also_unsynced));
         }
         if (!unit->calls)

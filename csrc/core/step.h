@@ -32,16 +32,43 @@ typedef enum fsdpc_outcome {
     FSDPC_MARKED_GRAPH = 1, // its backward will announce itself
     FSDPC_HIDDEN_GRAPH = 2, // its backward may come unannounced
     FSDPC_RECOMPUTED = 4,   // a backward is about to use it
+    FSDPC_RAISED = 8,       // no graph either, and it may have been cut short
 } fsdpc_outcome;
+
+// What a reduction takes.
+typedef enum fsdpc_share {
+    FSDPC_ARRIVED,    // the gradients that have arrived
+    FSDPC_WITH_GRAPH, // the same, in a backward that builds a graph
+    FSDPC_NOTHING,    // it serves other ranks
+} fsdpc_share;
+
+typedef struct fsdpc_units {
+    fsdpc_unit **at;
+    int count;
+} fsdpc_units;
+
+// The buckets of this rank that may be meant by another's request.
+typedef struct fsdpc_search {
+    const fsdpc_comm *comm;
+    const fsdpc_request *request;
+    int count, best; // how many have the best claim, and how good that is
+    fsdpc_unit *unit;
+    fsdpc_member *member;
+    fsdpc_bucket *bucket;
+} fsdpc_search;
 
 // What needs torch. A host keeps the cause of its own failures.
 typedef struct fsdpc_step_host {
     // Catches up with the user's changes, and connects. Says whether any shard was written.
     fsdpc_status (*refresh)(fsdpc_member *, bool *written);
+    // Connects alone.
+    fsdpc_status (*connect)(fsdpc_member *);
     // Builds the parameters to gather into. If a gather is `starting`, gives it what it reads.
     fsdpc_status (*offer)(fsdpc_member *, bool starting);
-    // Both allocate what they need, and call the function of bucket.h. The second also waits.
-    fsdpc_status (*prefetch)(fsdpc_member *, fsdpc_operation purpose, const fsdpc_unit *asker);
+    // Gives the copy its memory.
+    fsdpc_status (*allocate)(fsdpc_member *);
+    // These call the function of bucket.h. The second also waits.
+    fsdpc_status (*prefetch)(fsdpc_member *, fsdpc_operation purpose, bool ahead);
     fsdpc_status (*gather)(fsdpc_member *, fsdpc_operation purpose);
     // Says whether the shards differ from the copy, by writes that only their values show.
     fsdpc_status (*compare)(fsdpc_member *, bool *differ);
@@ -51,14 +78,24 @@ typedef struct fsdpc_step_host {
     fsdpc_status (*recall)(fsdpc_member *);
     // Releases the bucket, and frees the copy. It is also called after a failure.
     fsdpc_status (*release)(fsdpc_member *, fsdpc_parting);
-    // Hands the bucket the gradients that have arrived.
-    fsdpc_status (*start_reduction)(fsdpc_member *, bool create_graph);
-    // Waits for the open stage, and starts the next one or delivers the results.
-    fsdpc_status (*continue_reduction)(fsdpc_member *);
+    // Hands the bucket its gradients.
+    fsdpc_status (*start_reduction)(fsdpc_member *, fsdpc_share);
+    // Waits for the first stage, and starts the second; or serves that alone.
+    fsdpc_status (*start_replicas)(fsdpc_member *, bool serves);
+    // Waits for the last stage, and delivers the results.
+    fsdpc_status (*deliver)(fsdpc_member *);
     // Runs the hooks of the shards that have been given a gradient since the last call.
     fsdpc_status (*run_hooks)(fsdpc_member *);
     // Resets the bucket, and drops the gradients that have arrived.
     fsdpc_status (*discard)(fsdpc_member *, bool also_unsynced);
+
+    // These two call the function of bucket.h. `bucket` is one of the member's.
+    fsdpc_status (*vote)(fsdpc_member *, fsdpc_bucket *bucket, fsdpc_turn *);
+    fsdpc_status (*serve_gather)(fsdpc_member *, fsdpc_operation purpose);
+    // Calls fsdpc_search_in for the units of all its models.
+    fsdpc_status (*search)(fsdpc_model *, fsdpc_search *);
+    // Comes before a unit serves while `asker` waits. It may give the unit another model.
+    fsdpc_status (*volunteer)(fsdpc_model *asker, fsdpc_unit *, const fsdpc_request *);
 
     // Comes before a forward that this unit leads, or before the user gathers it.
     fsdpc_status (*prepare)(fsdpc_unit *, fsdpc_operation purpose);
@@ -99,14 +136,11 @@ struct fsdpc_member {
     bool swapped;         // it has had other values since that forward
     bool due;             // a backward may yet bring gradients
     bool owing;           // it is about to start a reduction
-    bool early;           // the last one that it started is not the last of its backward
-    int uses; // that backward has yet to pass. Below 0, as in a retained graph, unknown.
+    bool early;       // the last one that it started may not be every rank's last of its backward
+    bool behind;      // some rank may hold gradients that no reduction has taken
+    int64_t voted_in; // the last pass of its model in which it has asked for a collective
+    int uses;         // that backward has yet to pass. Below 0, as in a retained graph, unknown.
 };
-
-typedef struct fsdpc_units {
-    fsdpc_unit **at;
-    int count;
-} fsdpc_units;
 
 struct fsdpc_unit {
     fsdpc_model *model;
@@ -117,6 +151,8 @@ struct fsdpc_unit {
     int modules;
     bool *called; // room for a flag for each module
     bool root;
+    bool encloses;  // other units
+    uint32_t steps; // that optimizers have taken on its shards
     bool reshard_after_backward, gathers_in_backward;
     bool guessed;   // as for a member
     bool hooked;    // the user's hook must see the sum of a backward's reductions
@@ -130,6 +166,7 @@ struct fsdpc_unit {
     bool asked;            // the user has asked for the copy, and has yet to wait for it
     bool expecting;        // the running backward knows that it must reduce the unit
     bool halved;           // see fsdpc_begin_half
+    int led_visits;        // in the last forward that it has led to the end
     fsdpc_order orders[2]; // of the forwards that it leads, and of the backwards
 };
 
@@ -148,6 +185,7 @@ typedef struct fsdpc_visit {
     }
 
 typedef struct fsdpc_flying {
+    fsdpc_unit *unit;
     fsdpc_member *member;
     int64_t turn; // the members that start together share it
 } fsdpc_flying;
@@ -156,10 +194,13 @@ struct fsdpc_model {
     fsdpc_units units; // each parent before its children
     int limit;         // how many units' reductions may be in their first stage
 
-    fsdpc_unit *lead; // whose call is the outermost of the running forward
-    bool training;    // the last forward began with autograd recording
-    bool unfinished;  // a visit to a list of modules may be open between two of them
-    bool unsynced;    // a bucket may hold gradients that no reduction has taken
+    fsdpc_unit *lead;  // whose call is the outermost of the running forward
+    bool training;     // the last forward began with autograd recording
+    bool unfinished;   // a visit to a list of modules may be open between two of them
+    bool unsynced;     // a bucket may hold gradients that no reduction has taken
+    int64_t passes;    // that have ended
+    int led_visits;    // in the running forward
+    fsdpc_phase phase; // of the running backward, once it has reached the model
 
     bool serial; // no gather can run beside compute, so none is started early
     bool forward_gathers;
@@ -168,9 +209,9 @@ struct fsdpc_model {
 
     FSDPC_LIST(fsdpc_visit) visits; // that backward is in
     int64_t turns;
-    FSDPC_LIST(fsdpc_flying) first;    // reductions among the shards
-    FSDPC_LIST(fsdpc_member *) second; // over the replicas; they may last until backward ends
-    FSDPC_LIST(fsdpc_member *) early;  // whose hooks wait for that
+    FSDPC_LIST(fsdpc_flying) first;   // reductions among the shards
+    FSDPC_LIST(fsdpc_flying) second;  // over the replicas; they may last until backward ends
+    FSDPC_LIST(fsdpc_member *) early; // whose hooks wait for that
 };
 
 // Gives a unit its place in a model, and forgets what it has learnt in another.
@@ -196,6 +237,17 @@ bool fsdpc_has_copy(const fsdpc_unit *);
 
 // Whether the unit stays gathered from a forward until its backward.
 bool fsdpc_stays_gathered(const fsdpc_unit *, const fsdpc_member *);
+
+// ---- Ranks that do different work. Any event that communicates may serve other ranks meanwhile.
+
+void fsdpc_search_in(fsdpc_units, fsdpc_search *);
+
+// Collective. Serves until no rank wants a gather for forward, as before a collective of the
+// host's.
+fsdpc_status fsdpc_await_forward(fsdpc_unit *, fsdpc_member *, fsdpc_event *);
+
+// Collective. Serves until every rank is here.
+fsdpc_status fsdpc_await_join(fsdpc_units, fsdpc_event *);
 
 // ---- Forward
 
@@ -250,8 +302,19 @@ fsdpc_status fsdpc_end_backward(fsdpc_model *, fsdpc_units, bool spent, fsdpc_ev
 // Starts the reduction of what backwards without sync have left.
 fsdpc_status fsdpc_sync(fsdpc_unit *, fsdpc_event *);
 
+// Collective. Serves until no rank wants anything more in the backward of these units, which may be
+// of several models. Reductions that are served stay open, also in other models.
+fsdpc_status fsdpc_await_shards(fsdpc_units, fsdpc_event *);
+
+// Collective, and follows that: ends the first stages, and then does the same for the second ones.
+// `units` has every model that has reduced or served, in an order that is alike on all ranks.
+fsdpc_status fsdpc_await_replicas(fsdpc_units, fsdpc_event *);
+
 // Waits for every open reduction, and runs the hooks that are left.
 fsdpc_status fsdpc_finish_reductions(fsdpc_model *, fsdpc_event *);
+
+// Some rank has had a backward without sync, which this one may have had no part in.
+void fsdpc_fall_behind(fsdpc_model *);
 
 // Forgets a backward that failed, in these units. With `alone`, other units' reductions stay open.
 fsdpc_status fsdpc_abandon(fsdpc_model *, fsdpc_units, bool also_unsynced, bool alone,

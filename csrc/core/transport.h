@@ -34,10 +34,10 @@ typedef struct fsdpc_host {
 typedef struct fsdpc_gather {
     const fsdpc_plan *plan;
     const char *shards; // the flat buffer
-    char *gathered;
-    const char *label; // the bucket and the operation
-    void *flight;      // the transport's own, from start to finish
-    bool ahead;        // the caller has other work before it needs the result
+    char *gathered;     // a transport without starts may be given NULL, and then only sends
+    const char *label;  // the bucket and the operation
+    void *flight;       // the transport's own, from start to finish
+    bool ahead;         // the caller has other work before it needs the result
 } fsdpc_gather;
 
 // One parameter in a reduction.

@@ -358,14 +358,14 @@ static bool borrow_gathered(const py_bucket *self, PyObject *tensor, void **data
 static PyObject *prefetch(py_bucket *self, PyObject *args) {
     fsdpc_operation purpose;
     PyObject *tensor;
-    const char *asker = NULL;
+    int ahead = false;
     void *data = NULL;
     bool ok =
-        PyArg_ParseTuple(args, "O&O|z", parse_purpose, &purpose, &tensor, &asker) && brief(self);
+        PyArg_ParseTuple(args, "O&O|p", parse_purpose, &purpose, &tensor, &ahead) && brief(self);
     if (ok && fsdpc_bucket_gathers_in_place(&self->bucket, purpose))
         ok = borrow_gathered(self, tensor, &data);
     if (ok)
-        WORK(self, ok, fsdpc_bucket_prefetch(&self->bucket, purpose, data, asker, &error));
+        WORK(self, ok, fsdpc_bucket_prefetch(&self->bucket, purpose, data, ahead, &error));
     if (ok && data && !self->gathered && fsdpc_bucket_is_gathering(&self->bucket))
         self->gathered = Py_NewRef(tensor);
     return fsdpc_py_none_if(ok);
@@ -387,6 +387,31 @@ static PyObject *gather(py_bucket *self, PyObject *const *args, Py_ssize_t count
         parse_purpose(args[0], &purpose) && brief(self) && borrow_gathered(self, args[1], &data);
     if (ok)
         WORK(self, ok, gather_now(&self->bucket, purpose, data, &error));
+    return fsdpc_py_none_if(ok);
+}
+
+// ---- Taking turns
+
+bool fsdpc_py_vote(py_bucket *self, fsdpc_bucket *stage, fsdpc_turn *turn) {
+    bool ok;
+    WORK(self, ok, fsdpc_bucket_vote(stage, turn, &error));
+    return ok;
+}
+
+static PyObject *serve_gather(py_bucket *self, PyObject *number) {
+    fsdpc_operation purpose;
+    bool ok = parse_purpose(number, &purpose) && brief(self);
+    if (ok)
+        WORK(self, ok, fsdpc_bucket_serve_gather(&self->bucket, purpose, &error));
+    return fsdpc_py_none_if(ok);
+}
+
+static PyObject *serve_replicas(py_bucket *self, PyObject *unused) {
+    if (!self->bucket.replicas || !self->bucket.replicas->subject.granted[0])
+        return PyErr_Format(PyExc_RuntimeError, "no rank has asked for this reduction");
+    bool ok = brief(self);
+    if (ok)
+        WORK(self, ok, fsdpc_bucket_serve_replicas(&self->bucket, &error));
     return fsdpc_py_none_if(ok);
 }
 
@@ -539,6 +564,8 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(holds, METH_O),
     FSDPC_PY_METHOD(prefetch, METH_VARARGS),
     FSDPC_PY_METHOD(gather, METH_FASTCALL),
+    FSDPC_PY_METHOD(serve_gather, METH_O),
+    FSDPC_PY_METHOD(serve_replicas, METH_NOARGS),
     FSDPC_PY_METHOD(start_reduction, METH_O),
     FSDPC_PY_METHOD(pass_to_replicas, METH_NOARGS),
     FSDPC_PY_METHOD(finish_reduction, METH_O),

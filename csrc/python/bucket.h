@@ -21,6 +21,9 @@ typedef struct py_bucket {
 // Whether a tuple of tensors are the shards in the bucket's flat buffer. It never raises.
 bool fsdpc_py_holds(const py_bucket *, PyObject *tensors);
 
+// `stage` is its bucket, or that one's replicas.
+bool fsdpc_py_vote(py_bucket *, fsdpc_bucket *stage, fsdpc_turn *);
+
 // For the moments at which a step holds most: all its activations, or a bucket's whole gradients.
 void fsdpc_py_keep_heap(py_bucket *);
 

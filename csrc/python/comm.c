@@ -1,6 +1,8 @@
 // _C.Comm: a comm, with the callbacks by which the core reaches their process group.
 #include "python/binding.h"
 
+#include <structmember.h>
+
 #include "cpu/cpu.h"
 #include "python/c10d.h"
 #include "transport/alone.h"
@@ -279,6 +281,11 @@ static PyGetSetDef properties[] = {
     {0},
 };
 
+static PyMemberDef members[] = {
+    {"serves", T_BOOL, offsetof(fsdpc_py_comm, comm.serves), 0, NULL},
+    {0},
+};
+
 PyTypeObject fsdpc_py_comm_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "fsdpc._C.Comm",
@@ -288,5 +295,6 @@ PyTypeObject fsdpc_py_comm_type = {
     .tp_dealloc = destroy,
     .tp_traverse = traverse,
     .tp_methods = methods,
+    .tp_members = members,
     .tp_getset = properties,
 };

@@ -101,38 +101,49 @@ static fsdpc_status offer(fsdpc_member *member, bool starting) {
                            (!settled && ASK(self, "_offer", "N", PyBool_FromLong(starting))));
 }
 
-static bool allocate(const py_member *self) {
-    PyObject *memory = Py_NewRef(get(self, MEMORY));
-    bool ok = fsdpc_py_done(fsdpc_py_allocate(memory, get(self, SPARES)));
+static fsdpc_status connect(fsdpc_member *member) {
+    return fsdpc_py_status(ASK(owner_of(member), "connect", NULL));
+}
+
+static fsdpc_status allocate(fsdpc_member *member) {
+    PyObject *memory = Py_NewRef(get(owner_of(member), MEMORY));
+    bool ok = fsdpc_py_done(fsdpc_py_allocate(memory, get(owner_of(member), SPARES)));
     Py_DECREF(memory);
-    return ok;
-}
-
-static bool launch(const py_member *self, const char *label, PyObject *method,
-                   fsdpc_operation purpose, PyObject *asker) {
-    PyObject *flat = PyObject_GetAttr(get(self, MEMORY), NAME(flat));
-    PyObject *number = flat ? PyLong_FromLong(purpose) : NULL;
-    bool ok = number && fsdpc_py_done(profiled(self, label, CORE, method, number, flat, asker));
-    Py_XDECREF(number);
-    Py_XDECREF(flat);
-    return ok;
-}
-
-static fsdpc_status prefetch(fsdpc_member *member, fsdpc_operation purpose,
-                             const fsdpc_unit *asker) {
-    py_member *self = owner_of(member);
-    if (fsdpc_bucket_gathers_in_place(member->gatherer, purpose) && !allocate(self))
-        return FSDPC_HOST;
-    PyObject *name =
-        asker ? PyObject_GetAttr(fsdpc_py_object_of(asker), NAME(name)) : Py_NewRef(Py_None);
-    bool ok = name && launch(self, "prefetch", NAME(prefetch), purpose, name);
-    Py_XDECREF(name);
     return fsdpc_py_status(ok);
 }
 
+static fsdpc_status launch(const py_member *self, const char *label, PyObject *method,
+                           fsdpc_operation purpose, PyObject *ahead) {
+    PyObject *flat = PyObject_GetAttr(get(self, MEMORY), NAME(flat));
+    PyObject *number = flat ? PyLong_FromLong(purpose) : NULL;
+    bool ok = number && fsdpc_py_done(profiled(self, label, CORE, method, number, flat, ahead));
+    Py_XDECREF(number);
+    Py_XDECREF(flat);
+    return fsdpc_py_status(ok);
+}
+
+static fsdpc_status prefetch(fsdpc_member *member, fsdpc_operation purpose, bool ahead) {
+    return launch(owner_of(member), "prefetch", NAME(prefetch), purpose,
+                  ahead ? Py_True : Py_False);
+}
+
 static fsdpc_status gather(fsdpc_member *member, fsdpc_operation purpose) {
-    py_member *self = owner_of(member);
-    return fsdpc_py_status(allocate(self) && launch(self, "gather", NAME(gather), purpose, NULL));
+    return launch(owner_of(member), "gather", NAME(gather), purpose, NULL);
+}
+
+static fsdpc_status serve_gather(fsdpc_member *member, fsdpc_operation purpose) {
+    PyObject *number = PyLong_FromLong(purpose);
+    bool ok = number && fsdpc_py_done(profiled(owner_of(member), "serve", CORE, NAME(serve_gather),
+                                               number, NULL, NULL));
+    Py_XDECREF(number);
+    return fsdpc_py_status(ok);
+}
+
+static fsdpc_status vote(fsdpc_member *member, fsdpc_bucket *bucket, fsdpc_turn *turn) {
+    PyObject *owner = Py_NewRef(get(owner_of(member), bucket == member->gatherer ? CORE : REDUCER));
+    bool ok = fsdpc_py_vote((py_bucket *)owner, bucket, turn);
+    Py_DECREF(owner);
+    return fsdpc_py_status(ok);
 }
 
 static fsdpc_status compare(fsdpc_member *member, bool *differ) {
@@ -248,10 +259,20 @@ static int reduces_plainly(const py_member *self) {
     return self->is_plain && self->member.connected ? has(self, SHARDS, NAME(is_settled)) : 0;
 }
 
-static fsdpc_status start_reduction(fsdpc_member *member, bool create_graph) {
+static PyObject *no_gradients(const py_member *self) {
+    PyObject *none = PyTuple_New(self->member.reducer->plan->count);
+    for (Py_ssize_t i = 0; none && i < PyTuple_GET_SIZE(none); i++)
+        PyTuple_SET_ITEM(none, i, Py_NewRef(Py_None));
+    return none;
+}
+
+static fsdpc_status start_reduction(fsdpc_member *member, fsdpc_share share) {
     py_member *self = owner_of(member);
+    bool create_graph = share == FSDPC_WITH_GRAPH;
     int plainly = create_graph ? 0 : reduces_plainly(self);
-    PyObject *gradients = plainly < 0 ? NULL
+    member->reducer->settings.listens = !self->is_hookless || !self->is_plain;
+    PyObject *gradients = plainly < 0              ? NULL
+                          : share == FSDPC_NOTHING ? no_gradients(self)
                           : plainly ? on_roster(self, NAME(take_gradients), get(self, LEAVES), NULL)
                                     : Py_NewRef(Py_None);
     if (gradients && plainly)
@@ -267,9 +288,7 @@ static fsdpc_status start_reduction(fsdpc_member *member, bool create_graph) {
 
 // For shards that have no gradient yet. Gives those that have hooks.
 static PyObject *deliver_first(const py_member *self) {
-    PyObject *none = PyTuple_New(self->member.reducer->plan->count);
-    for (Py_ssize_t i = 0; none && i < PyTuple_GET_SIZE(none); i++)
-        PyTuple_SET_ITEM(none, i, Py_NewRef(Py_None));
+    PyObject *none = no_gradients(self);
     PyObject *reduced =
         none ? profiled(self, "reduce", REDUCER, NAME(finish_reduction), none, NULL, NULL) : NULL;
     PyObject *hooked = reduced ? on_roster(self, NAME(deliver), reduced, NULL) : NULL;
@@ -278,12 +297,16 @@ static PyObject *deliver_first(const py_member *self) {
     return hooked;
 }
 
-static fsdpc_status continue_reduction(fsdpc_member *member) {
+static fsdpc_status start_replicas(fsdpc_member *member, bool serves) {
     py_member *self = owner_of(member);
-    if (member->reducer->replicas && member->reducer->reduction.plan)
-        return fsdpc_py_status((self->is_plain || ASK(self, "_serve_replicas", NULL)) &&
-                               fsdpc_py_done(profiled(self, "reduce", REDUCER,
-                                                      NAME(pass_to_replicas), NULL, NULL, NULL)));
+    PyObject *method = serves ? NAME(serve_replicas) : NAME(pass_to_replicas);
+    return fsdpc_py_status(
+        self->is_plain ? fsdpc_py_done(profiled(self, "reduce", REDUCER, method, NULL, NULL, NULL))
+                       : ASK(self, "_start_replicas", "N", PyBool_FromLong(serves)));
+}
+
+static fsdpc_status deliver(fsdpc_member *member) {
+    py_member *self = owner_of(member);
     int plainly = reduces_plainly(self);
     int adds = plainly > 0 ? fsdpc_py_truth(on_roster(self, NAME(gradients), NULL, NULL)) : 0;
     PyObject *hooked = plainly < 0 || adds < 0 ? NULL
@@ -292,13 +315,14 @@ static fsdpc_status continue_reduction(fsdpc_member *member) {
                            : PyObject_CallMethod((PyObject *)self, "_finish_reduction", NULL);
     bool ok = hooked &&
               PyList_SetSlice(get(self, DUE_HOOKS), PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, hooked) == 0;
+    self->is_hookless = ok && PyObject_Length(hooked) == 0;
     Py_XDECREF(hooked);
     return fsdpc_py_status(ok);
 }
 
 static fsdpc_status run_hooks(fsdpc_member *member) {
     py_member *self = owner_of(member);
-    int due = PyObject_IsTrue(get(self, DUE_HOOKS));
+    int due = self->is_plain ? PyObject_IsTrue(get(self, DUE_HOOKS)) : 1;
     return fsdpc_py_status(due == 0 || (due > 0 && ASK(self, "_run_hooks", NULL)));
 }
 
@@ -308,7 +332,9 @@ static fsdpc_status discard(fsdpc_member *member, bool also_unsynced) {
 
 const fsdpc_step_host fsdpc_py_host = {
     .refresh = refresh,
+    .connect = connect,
     .offer = offer,
+    .allocate = allocate,
     .prefetch = prefetch,
     .gather = gather,
     .compare = compare,
@@ -317,9 +343,14 @@ const fsdpc_step_host fsdpc_py_host = {
     .recall = recall,
     .release = release,
     .start_reduction = start_reduction,
-    .continue_reduction = continue_reduction,
+    .start_replicas = start_replicas,
+    .deliver = deliver,
     .run_hooks = run_hooks,
     .discard = discard,
+    .vote = vote,
+    .serve_gather = serve_gather,
+    .search = fsdpc_py_search,
+    .volunteer = fsdpc_py_volunteer,
     .prepare = fsdpc_py_prepare,
     .conclude = fsdpc_py_conclude,
     .join = fsdpc_py_join,

@@ -1,7 +1,7 @@
 // _C.Unit and _C.Model, whose methods report events to core/step.h, and _C.Latch.
 //
 // The step holds plain pointers. A model keeps its units, and a unit every member that it has ever
-// had. A model that a unit leaves is kept until no event is running.
+// had. A model that a unit leaves, or that serves for another, is kept until no event is running.
 #include "python/step.h"
 
 #include <structmember.h>
@@ -36,7 +36,11 @@ static py_model *owner_of(const fsdpc_model *model) {
 // ---- Running an event
 
 static int running;
-static PyObject *left_models; // a list, or NULL
+static PyObject *kept_models; // a set, or NULL
+
+static bool keep_while_running(PyObject *model) {
+    return (kept_models || (kept_models = PySet_New(NULL))) && PySet_Add(kept_models, model) == 0;
+}
 
 static bool is_set_up(PyObject *self) {
     bool ok = true;
@@ -86,7 +90,7 @@ PyObject *fsdpc_py_report(const char *name, fsdpc_py_handler *handler, Py_ssize_
     running++;
     fsdpc_status status = handler(self, args, &event, &result);
     if (--running == 0)
-        Py_CLEAR(left_models);
+        Py_CLEAR(kept_models);
     if (status == FSDPC_HOST || !fsdpc_py_ok(status, &event.error))
         Py_CLEAR(result);
     return result;
@@ -111,6 +115,13 @@ fsdpc_status fsdpc_py_join(fsdpc_model *model) {
     return fsdpc_py_status(
         joined > 0 ||
         (!joined && fsdpc_py_done(PyObject_CallMethod((PyObject *)self, "join_backward", NULL))));
+}
+
+fsdpc_status fsdpc_py_volunteer(fsdpc_model *asker, fsdpc_unit *unit,
+                                const fsdpc_request *request) {
+    return fsdpc_py_status(fsdpc_py_done(
+        PyObject_CallMethod((PyObject *)owner_of(unit->model), "volunteer", "ON", owner_of(asker),
+                            PyBool_FromLong(request->operation == FSDPC_REDUCE))));
 }
 
 // ---- A unit's events
@@ -194,6 +205,13 @@ FSDPC_PY_EVENT(reshard, 0) { return fsdpc_reshard_unit(UNIT(self), event); }
 FSDPC_PY_EVENT(begin_half, 0) { return fsdpc_begin_half(UNIT(self), event); }
 FSDPC_PY_EVENT(end_half, 1) { return fsdpc_end_half(UNIT(self), args[0] == Py_True, event); }
 FSDPC_PY_EVENT(start_sync, 0) { return fsdpc_sync(UNIT(self), event); }
+
+FSDPC_PY_EVENT(await_forward, 1) {
+    for (int i = 0; i < UNIT(self)->count; i++)
+        if (PyTuple_GET_ITEM(((py_unit *)self)->members, i) == args[0])
+            return fsdpc_await_forward(UNIT(self), UNIT(self)->members[i], event);
+    return FSDPC_OK;
+}
 
 FSDPC_PY_EVENT(begin_backward, 0) {
     fsdpc_begin_backward(UNIT(self));
@@ -328,15 +346,30 @@ static int clear_unit(PyObject *object) {
 #define EVENT(name) FSDPC_PY_METHOD(name, METH_FASTCALL)
 
 static PyMethodDef unit_methods[] = {
-    EVENT(enter),          EVENT(leave),           EVENT(pass_over),  EVENT(reach_output),
-    EVENT(reach_input),    EVENT(reach_parameter), EVENT(reach_use),  EVENT(start_unshard),
-    EVENT(finish_unshard), EVENT(reshard),         EVENT(begin_half), EVENT(end_half),
-    EVENT(start_sync),     EVENT(begin_backward),  EVENT(resume),     {0},
+    EVENT(enter),
+    EVENT(leave),
+    EVENT(pass_over),
+    EVENT(reach_output),
+    EVENT(reach_input),
+    EVENT(reach_parameter),
+    EVENT(reach_use),
+    EVENT(start_unshard),
+    EVENT(finish_unshard),
+    EVENT(reshard),
+    EVENT(begin_half),
+    EVENT(end_half),
+    EVENT(start_sync),
+    EVENT(begin_backward),
+    EVENT(resume),
+    EVENT(await_forward),
+    {0},
 };
 
 static PyMemberDef unit_members[] = {
     {"model", T_OBJECT_EX, offsetof(py_unit, model), READONLY, NULL},
     {"calls", T_OBJECT_EX, offsetof(py_unit, calls), READONLY, NULL},
+    {"steps", T_UINT, offsetof(py_unit, unit.steps), 0, NULL},
+    FSDPC_PY_FLAG(encloses, py_unit, unit.encloses),
     FSDPC_PY_FLAG(is_root, py_unit, unit.root),
     FSDPC_PY_FLAG(reshard_after_backward, py_unit, unit.reshard_after_backward),
     FSDPC_PY_FLAG(gathers_in_backward, py_unit, unit.gathers_in_backward),
@@ -396,6 +429,36 @@ FSDPC_PY_EVENT(start_last_reductions, 2) {
     return status;
 }
 
+fsdpc_status fsdpc_py_search(fsdpc_model *model, fsdpc_search *search) {
+    PyObject *everyone = PyObject_CallMethod((PyObject *)owner_of(model), "all_units", NULL);
+    fsdpc_units units = {0};
+    bool ok = everyone && read_units(everyone, &units) && are_set_up(everyone);
+    if (ok)
+        fsdpc_search_in(units, search);
+    ok = ok && (!search->unit || keep_while_running((PyObject *)owner_of(search->unit->model)));
+    PyMem_Free(units.at);
+    Py_XDECREF(everyone);
+    return fsdpc_py_status(ok);
+}
+
+static fsdpc_status with_units(PyObject *tuple, fsdpc_status (*run)(fsdpc_units, fsdpc_event *),
+                               fsdpc_event *event) {
+    fsdpc_units units;
+    fsdpc_status status =
+        read_units(tuple, &units) && are_set_up(tuple) ? run(units, event) : FSDPC_HOST;
+    PyMem_Free(units.at);
+    return status;
+}
+
+FSDPC_PY_EVENT(await_shards, 1) { return with_units(args[0], fsdpc_await_shards, event); }
+FSDPC_PY_EVENT(await_replicas, 1) { return with_units(args[0], fsdpc_await_replicas, event); }
+FSDPC_PY_EVENT(await_join, 1) { return with_units(args[0], fsdpc_await_join, event); }
+
+FSDPC_PY_EVENT(fall_behind, 0) {
+    fsdpc_fall_behind(MODEL(self));
+    return FSDPC_OK;
+}
+
 FSDPC_PY_EVENT(finish_reductions, 0) { return fsdpc_finish_reductions(MODEL(self), event); }
 
 FSDPC_PY_EVENT(abandon, 3) {
@@ -415,9 +478,7 @@ static PyObject *enlist(PyObject *self, PyObject *unused) {
         py_unit *unit = (py_unit *)fsdpc_py_object_of(model->units.at[i]);
         if (unit->model == self)
             continue;
-        if (running && unit->model &&
-            (!(left_models || (left_models = PyList_New(0))) ||
-             PyList_Append(left_models, unit->model) != 0))
+        if (running && unit->model && !keep_while_running(unit->model))
             return NULL;
         fsdpc_unit_join(&unit->unit, model, i);
         Py_XSETREF(unit->model, Py_NewRef(self));
@@ -470,8 +531,16 @@ static int clear_model(PyObject *object) {
 }
 
 static PyMethodDef model_methods[] = {
-    EVENT(forget_calls), EVENT(start_last_reductions),         EVENT(finish_reductions),
-    EVENT(abandon),      FSDPC_PY_METHOD(enlist, METH_NOARGS), {0},
+    EVENT(forget_calls),
+    EVENT(start_last_reductions),
+    EVENT(finish_reductions),
+    EVENT(await_shards),
+    EVENT(await_replicas),
+    EVENT(await_join),
+    EVENT(fall_behind),
+    EVENT(abandon),
+    FSDPC_PY_METHOD(enlist, METH_NOARGS),
+    {0},
 };
 
 static PyMemberDef model_members[] = {

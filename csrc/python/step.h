@@ -16,6 +16,7 @@ typedef struct py_member {
     fsdpc_member member;
     PyObject *objects[MEMBER_OBJECTS];
     bool is_plain, is_rebuilt, keeps_storage;
+    bool is_hookless; // as its last delivery has shown
 } py_member;
 
 extern const fsdpc_step_host fsdpc_py_host;
@@ -46,6 +47,8 @@ static inline fsdpc_status fsdpc_py_status(bool ok) { return ok ? FSDPC_OK : FSD
 fsdpc_status fsdpc_py_prepare(fsdpc_unit *, fsdpc_operation purpose);
 fsdpc_status fsdpc_py_conclude(fsdpc_model *);
 fsdpc_status fsdpc_py_join(fsdpc_model *);
+fsdpc_status fsdpc_py_search(fsdpc_model *, fsdpc_search *);
+fsdpc_status fsdpc_py_volunteer(fsdpc_model *asker, fsdpc_unit *, const fsdpc_request *);
 PyObject *fsdpc_py_object_of(const fsdpc_unit *);
 
 // ---- storage.c: the methods of _C.Memory

@@ -178,6 +178,11 @@ static fsdpc_status publish_shard(shm *self, const stream *s, const piece *p, fs
     if (fsdpc_param_is_replicated(p->param) && self->rank != 0)
         return FSDPC_OK;
     fsdpc_copy copy = cast_of(self, s, p);
+    if (!((const fsdpc_gather *)s->job)->gathered) {
+        copy.to = fsdpc_rounds_outbox(&self->rounds) + p->offset;
+        copy.streaming = self->streams_to_slot;
+        return queue_copy(self, copy, error);
+    }
     copy.twin = fsdpc_rounds_outbox(&self->rounds) + p->offset;
     copy.twin_streaming = self->streams_to_slot;
     return queue_into_place(self, s, p, self->rank, copy, error);
@@ -185,7 +190,7 @@ static fsdpc_status publish_shard(shm *self, const stream *s, const piece *p, fs
 
 static fsdpc_status collect_shards(shm *self, const stream *s, const piece *p, fsdpc_error *error) {
     int owners = fsdpc_param_is_replicated(p->param) ? 1 : self->world; // all use rank 0's copy
-    for (int r = 0; r < owners; r++) {
+    for (int r = 0; r < owners && ((const fsdpc_gather *)s->job)->gathered; r++) {
         fsdpc_copy copy = {.from = fsdpc_rounds_inbox(&self->rounds, r) + p->offset,
                            .to_dtype = p->param->compute,
                            .from_dtype = p->param->compute,

@@ -31,6 +31,7 @@ class Comm:
         self.peers = peers = Peers(group, device)
         self.rank, self.world = peers.rank, peers.world
         self.core = _C.Comm(self.kernels, self.rank, peers.names, peers.exchange, peers.timeout)
+        self.core.serves = self.world > 1
         self.spares = spares_for(device)
         self.before_connect: Callable[[], None] = lambda: None
         self._checked = False

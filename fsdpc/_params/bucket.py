@@ -95,7 +95,7 @@ class Bucket(_C.Member):
         self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
         self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
         self._has_free_gradients = False
-        self._numbers = 0, 0
+        self.model_number = self._units = 0
         self._packer: Packer | None = None
         self._arrivals: Arrivals | None = None
         self._arrived: dict[int, torch.dtype] = {}
@@ -114,6 +114,7 @@ class Bucket(_C.Member):
         self.shards.update()
         for slot in slots:
             slot.bucket = weakref.ref(self)
+        Slot.changes += 1
         self._doubt_all()
 
     def _doubt_all(self) -> None:
@@ -126,7 +127,7 @@ class Bucket(_C.Member):
             unit.model.may_differ = True
 
     def set_name(self, name: str, model: int, units: int = 0, rename: bool = True) -> None:
-        self.name, self._numbers = name, (model, units)
+        self.name, self.model_number, self._units = name, model, units
         for core in {self.core, self.reducer, self._usual_reducer}:
             core.set_name(name, model, units)
         if rename:
@@ -184,7 +185,7 @@ class Bucket(_C.Member):
         elif self._custom_replicas is None:
             self._custom_replicas = CustomReplicas.beside(self.replicas)
             self.reducer = self.new_core(self.policy)
-            self.reducer.set_name(self.name, *self._numbers)
+            self.reducer.set_name(self.name, self.model_number, self._units)
             self.shards.plan(self.reducer)
             self.is_connected = False
 
@@ -239,7 +240,13 @@ class Bucket(_C.Member):
     def meet(self, what: str) -> None:
         """Collective, among the ranks that share its rows."""
         self.connect()
+        self._await_forward()
         self.comm.meet(what)
+
+    def _await_forward(self) -> None:
+        """Ranks may have other units to run before they get here."""
+        if (unit := self.unit()) is not None and unit.model.lead is not None:
+            unit.await_forward(self)
 
     def on_any_rank(self, flags: list[bool], what: str) -> list[bool]:
         """Collective, replicas included."""
@@ -329,7 +336,6 @@ class Bucket(_C.Member):
 
     def _start_reduction(self, gradients: Gradients | None, create_graph: bool) -> None:
         shards = self.shards
-        self.connect()
         if self._followed is not shards.dtypes:
             self._follow_plan()
         if gradients is None and self.has_leaves():
@@ -349,16 +355,24 @@ class Bucket(_C.Member):
             function = self._options.input_function
             gradients = self._packer.apply(function, gradients, shards, reducer.sync)
         _compat.profiled("start_reduction", self.name, reducer.start_reduction, gradients)
-        if arrivals and reducer.reducing and (reducer.all_reduce or not self.is_replicated):
-            self._arrived = arrivals.agree(r.peers for r in (self.comm, self.replicas) if r)
+        if arrivals and reducer.reducing:
+            arrivals.share(self.comm.peers)
+            if self.replicas is None:
+                self._arrived = arrivals.take()
 
     def has_leaves(self) -> bool:
         """Whether the leaves are those of the present plan."""
         return self.memory is not None and self.memory.layout is self.shards.layout
 
-    def _serve_replicas(self) -> None:
+    def _start_replicas(self, serves: bool) -> None:
+        reducer = self.reducer
         if self._custom_replicas is not None:
             self._custom_replicas.serve(self._collectives)
+        start = reducer.serve_replicas if serves else reducer.pass_to_replicas
+        _compat.profiled("reduce", self.name, start)
+        if self._arrivals and self.replicas is not None and reducer.reducing:
+            self._arrivals.share(self.replicas.peers)
+            self._arrived = self._arrivals.take()
 
     def _finish_reduction(self) -> list[Any]:
         reducer, shards = self.reducer, self.shards
@@ -380,6 +394,10 @@ class Bucket(_C.Member):
         return hooked
 
     def _run_hooks(self) -> None:
+        if self._held and self._options.hook is not None:  # another rank's reduction came last
+            self.is_early = False
+            results = self._through_hook(self._options.hook, {})
+            self.due_hooks += self.shards.add_gradients(results, self._arrived)
         due, self.due_hooks = self.due_hooks, []
         run_hooks({id(shard): shard for shard in due}.values())
 

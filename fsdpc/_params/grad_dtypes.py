@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,14 +70,17 @@ class Arrivals:
             if (gradient := gradients[index]) is not None and gradient.dtype in _SUMMABLE:
                 self._masks[place] |= 1 << _SUMMABLE.index(gradient.dtype)
 
-    def agree(self, groups: Iterable[Peers]) -> dict[int, torch.dtype]:
-        """Collective. The dtype that holds what any rank has noted, which is then forgotten."""
+    def share(self, peers: Peers) -> None:
+        """Collective. Adds what the other ranks have noted."""
+        masks = self._masks
+        if peers.world > 1:
+            for place, mask in enumerate(peers.exchange(_C.SETUP_LANE, bytes(masks), True)):
+                masks[place % len(masks)] |= mask
+
+    def take(self) -> dict[int, torch.dtype]:
+        """The dtype that holds what has been noted, which is then forgotten."""
         masks = self._masks
         self.forget()
-        for peers in groups:
-            if peers.world > 1:
-                for place, mask in enumerate(peers.exchange(_C.SETUP_LANE, bytes(masks), True)):
-                    masks[place % len(masks)] |= mask
         return {
             index: functools.reduce(
                 torch.promote_types, [d for bit, d in enumerate(_SUMMABLE) if mask >> bit & 1]

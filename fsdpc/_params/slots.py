@@ -30,6 +30,7 @@ class Slot:
     loan: Any
     bucket: "weakref.ref[_C.Member]"
     index: int  # of its shard, in that bucket
+    changes = 0  # how often any slot has had another shard or bucket
 
     def __init__(
         self, name: str, module: nn.Module, key: str, sharding: Sharding, dtype: torch.dtype | None
@@ -89,6 +90,7 @@ class Slot:
 
     def rebind(self, shard: DTensor, before: torch.Tensor) -> None:
         self.shard = shard
+        Slot.changes += 1
         _successors.pop(shard, None)  # torch's `.to()` refuses a tensor with a weak reference
         self._fellows = _holders.setdefault(id(shard), _Holders())
         self._fellows.add(weakref.ref(self, self._fellows.discard))

@@ -41,7 +41,7 @@ class Call:
     _earlier_nodes: Container[Any] = ()
     _is_transformed = False
     _visit: Visit | None = None
-    outcome = _C.NO_GRAPH  # also if forward raises
+    outcome = _C.RAISED  # until forward has returned
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         """`module` is None if the call is sure to be closed, even after Ctrl-C."""
@@ -160,6 +160,7 @@ class Call:
         is_trainable: Callable[[], bool],
     ) -> Any:
         """The output as the caller should see it. `gathered` has a view of each gathered copy."""
+        self.outcome = _C.NO_GRAPH
         recorded = _compat.nodes_recorded() != self._first_node
         if self._copies is not None:
             self._copies.write_back()

@@ -11,7 +11,7 @@ import torch
 from fsdpc import _C, _compat
 from fsdpc._compat import transforms
 from fsdpc._params.replicas import unify
-from fsdpc._units.roots import roots_beside
+from fsdpc._units.roots import place_of, roots_beside
 from fsdpc._units.strays import average_strays, expect_strays
 from fsdpc._units.tree import arrange
 from fsdpc._units.unit import Unit
@@ -61,6 +61,7 @@ class Model(_C.Model):
         self.optimizer_event: Any = None
         self.has_run = False  # a forward has begun at the root
         self.stream: Any = None  # on which the last forward began
+        self._guests: set[Model] = set()  # that have served reductions while this one waited
         self._cleaning = threading.RLock()
         self._streams = torch.get_device_module(units[0].data.device)
         linked_units.update(units)
@@ -86,17 +87,43 @@ class Model(_C.Model):
         self._leads.add(lead)
         self.has_run |= lead.is_root
         self.stream = self._streams.current_stream()
+        self._await_optimizer()
+        if self.may_differ:
+            self.meet()
+
+    def _await_optimizer(self) -> None:
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
+
+    def meet(self) -> None:
+        """Collective. Does now what cannot wait until a unit runs, which may be on some ranks."""
         if self.may_differ:
             units = [unit for unit in self.units if not unit.is_suspended]
+            for bucket in (bucket for unit in units for bucket in unit.buckets):
+                if bucket.comm is self.units[0].buckets[0].comm:
+                    bucket.connect()
             done = [unify(b, torch.is_grad_enabled()) for unit in units for b in unit.buckets]
             self.may_differ = not all(done) or len(units) < len(self.units)
 
     def conclude(self) -> None:
         expect_strays(self.units[0])
         self.free_spares()
+
+    # ---- Serving other ranks
+
+    def all_units(self) -> Units:
+        roots_beside(self.units[0]).settle()
+        return tuple(linked_units)
+
+    def volunteer(self, asker: "Model", reduces: bool) -> None:
+        root = self.units[0]
+        if not self.is_linked and self is not asker and self.lead is self.backward is None:
+            link(root, at_use=True)
+        model = model_of(root)
+        model._await_optimizer()
+        if reduces and model is not asker:
+            asker._guests.add(model)
 
     # ---- Backward
 
@@ -109,29 +136,36 @@ class Model(_C.Model):
                     "compiled autograd never tells fsdpc that a backward has ended, so gradients "
                     "would be lost; switch it off, and compile the model or its blocks instead"
                 )
-            backward = _Backward(self, spent=not _compat.backward_keeps_graph())
+            backward = _Backward.running()
+            backward.models.append(self)
             # A failed backward drops its callback. Cleaning up there and then means that on the
             # CPU the user's `except` block already finds the shards in the model.
             self.backward = weakref.ref(backward, self._discard_failed)
             unsettled.add(self)
-            _compat.call_at_end_of_backward(backward)
 
-    def end_backward(self, spent: bool) -> None:
-        self.start_last_reductions(self.units, spent)
-        self._finish()
+    def close_backward(self) -> None:
         if manual := [unit for unit in (self.units[0], *self._leads) if unit.options.manual]:
             self.unfinalized.update(manual)
         elif self.is_last_backward:
             self.free_spares()
         self.backward = None
-        if self.has_unsynced or self.finalizing:
+
+    def note_unsettled(self) -> None:
+        if self.has_unsynced or self.finalizing or self.backward is not None:
             unsettled.add(self)
         else:
             unsettled.discard(self)
 
-    def _finish(self) -> None:
-        self.finish_reductions()
-        self.has_unsynced |= average_strays(self.units[0])
+    def units_to_sync_beside(self, other: "Model") -> list[Unit]:
+        """Those whose unsynced gradients the other's backward takes along, without reaching them.
+
+        Ranks that have never reached them must serve that, so it cannot wait for the optimizer.
+        """
+        root = self.units[0]
+        is_idle = self.backward is None and not (self.finalizing or root.options.manual)
+        if not is_idle or root.buckets[0].comm is not other.units[0].buckets[0].comm:
+            return []
+        return [u for u in reversed(self.units) if u.options.sync and u.options.all_reduce]
 
     def sync(self, wanted: set[Unit]) -> None:
         """Collective. Reduce what backwards without sync have left in these units."""
@@ -145,7 +179,8 @@ class Model(_C.Model):
                     unit.configure(sync=True, all_reduce=True)
                     if unit in wanted:
                         unit.start_sync()
-                self._finish()
+                self.await_shards(tuple(unit for unit in units[::-1] if unit in wanted))
+                finish({self})
         finally:
             for unit, (sync, all_reduce) in zip(units, before, strict=True):
                 unit.configure(sync=sync, all_reduce=all_reduce)
@@ -160,6 +195,7 @@ class Model(_C.Model):
             for unit in units:
                 if unit.reshard_after_backward:
                     unit.reshard()
+            self.await_shards(units)
         self._leads.discard(lead)
         self.finalizing[lead] = units
         unsettled.add(self)
@@ -167,7 +203,7 @@ class Model(_C.Model):
     def finish_finalization(self, lead: Unit) -> None:
         self.unfinalized.difference_update(self.finalizing.pop(lead))
         with self._discarding_on_error():
-            self._finish()
+            finish({self})
         self.free_spares()
 
     @contextlib.contextmanager
@@ -215,18 +251,72 @@ class Model(_C.Model):
             self.finalizing = {k: v for k, v in self.finalizing.items() if k not in units}
             self.abandon(units, also_unsynced, bool(self.finalizing))
             self.free_spares()
+            while self._guests:
+                (guest := self._guests.pop())._discard(guest.units, also_unsynced=False)
         finally:
             self.backward = None  # last, because other threads take the lock only while it is set
 
 
-class _Backward:
-    """The autograd engine holds the only reference to this, for as long as the backward runs."""
+def finish(models: set[Model]) -> None:
+    """Collective, after the shards' fence. Ends these models' reductions, and those they served."""
 
-    def __init__(self, model: Model, spent: bool) -> None:
-        self._model, self._spent = model, spent
+    def with_guests() -> list[Model]:
+        found = models.union(*(model._guests for model in models))
+        return sorted(found, key=lambda model: place_of(model.units[0]))
+
+    ordered = with_guests()
+    ordered[0].await_replicas(tuple(unit for model in ordered for unit in model.units))
+    models = set(ordered)
+    for model in with_guests():
+        model.finish_reductions()
+        model.has_unsynced |= average_strays(model.units[0])
+        model.note_unsettled()
+    for model in models:
+        model._guests.clear()
+
+
+class _Backward:
+    """The autograd engine holds the only reference to this, for as long as the backward runs.
+
+    Ranks may reach different models in it, so all of them end at one fence.
+    """
+
+    _by_task: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()
+
+    def __init__(self, task: int) -> None:
+        self._task, self._spent = task, not _compat.backward_keeps_graph()
+        self.models: list[Model] = []
+
+    @classmethod
+    def running(cls) -> "_Backward":
+        task = _compat.current_backward()
+        if (backward := cls._by_task.get(task)) is None:
+            backward = cls._by_task[task] = cls(task)
+            _compat.call_at_end_of_backward(backward)
+        return backward
 
     @_compat.hide_from_compiler
     def __call__(self) -> None:
-        model, spent = self._model, self._spent
-        del self  # or a traceback would keep it alive
-        transforms.outside(model.end_backward, spent)
+        models, spent = self.models, self._spent
+        del self._by_task[self._task], self  # or a traceback would keep it alive
+        transforms.outside(_end_backward, models, spent)
+
+
+def _end_backward(models: list[Model], spent: bool) -> None:
+    first, everyone = models[0], set(models)
+    units = [unit for model in models for unit in model.units]
+    for model in models:
+        model.start_last_reductions(model.units, spent)
+    syncs = any(model.units[0].options.sync for model in models)
+    others = [model for model in list(unsettled) if model.has_unsynced] if syncs else []
+    for other in sorted(others, key=lambda model: place_of(model.units[0])):
+        if late := other.units_to_sync_beside(first):
+            first._guests.add(other)
+            units += late
+            for unit in late:
+                unit.start_sync()
+    first.await_shards(tuple(units))
+    finish(everyone)
+    for model in models:
+        model.close_backward()
+        model.note_unsettled()

@@ -24,17 +24,21 @@ from fsdpc._params.bucket import Bucket, bucket_of
 from fsdpc._params.leaves import Leaf, slot_of_leaf
 from fsdpc._params.sharding import check_own_part
 from fsdpc._params.slots import Slot, has_fresh_gradient, holders_of, owner_of, successor_of
-from fsdpc._units.model import Model, linked_units, model_of, unsettled
+from fsdpc._units.model import Model, model_of, unsettled
 from fsdpc._units.unit import Unit
 
 _has_copy = operator.attrgetter("has_copy")
+_stepped: weakref.WeakKeyDictionary[
+    torch.optim.Optimizer, tuple[list[int], list[weakref.ref[Unit]]]
+]
+_stepped = weakref.WeakKeyDictionary()
 whole_buckets: list[Bucket] = []  # those inside `fsdpc.gathered`
 
 
 @functools.cache
 def register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_drop_stale_copies)
+    register_optimizer_step_post_hook(_after_step)
     step_adam_locally(lambda param: owner_of(param) is not None)
     clipping.before_clipping(_before_clipping)
     optimizers.around_unscaling(_unscale)
@@ -152,14 +156,25 @@ def _refuse_displaced_parameters(params: list[torch.Tensor]) -> None:
                 )
 
 
+def _units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
+    """Looking them up takes a call for each parameter, so that is done only after a change."""
+    key = [Slot.changes, *map(id, _params_of(optimizer))]
+    known = _stepped.get(optimizer)
+    if known is None or known[0] != key:
+        known = _stepped[optimizer] = (
+            key,
+            [*map(weakref.ref, _units_holding(_params_of(optimizer)))],
+        )
+    return list(filter(None, map(weakref.ref.__call__, known[1])))
+
+
 @_compat.hide_from_compiler
-def _drop_stale_copies(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimizer may write through raw memory, which nothing else would show."""
-    count = sum(len(group["params"]) for group in optimizer.param_groups)
-    # Usually nothing is gathered. Asking every unit shows that sooner, unless few were stepped.
-    if count >= len(linked_units) and not any(map(_has_copy, list(linked_units))):
-        return
-    stale = [unit for unit in _units_holding(_params_of(optimizer)) if unit.has_copy]
+    units = _units_of(optimizer)
+    for unit in units:
+        unit.steps += 1
+    stale = list(filter(_has_copy, units))
     if _compat.in_backward():  # from a hook on another of a unit's parameters, or its last use
         stale = [unit for unit in stale if not unit.in_backward]
     else:

@@ -96,6 +96,12 @@ def roots_beside(unit: Unit) -> Roots:
     return _roots[comm]
 
 
+def place_of(root: Unit) -> tuple[int, int]:
+    """By this, all ranks put models in one order."""
+    number = root.buckets[0].model_number
+    return number.family[1] if isinstance(number, Number) else 0, number
+
+
 def _shards_of(root: Unit) -> Iterator[DTensor]:
     """Those that its modules hold now; a unit learns of `to_empty` only when it is used."""
     return (p for module in root.modules() for p in module.parameters() if isinstance(p, DTensor))

@@ -44,7 +44,9 @@ def arrange(root: Unit, at_use: bool) -> tuple[Unit, ...]:
         for path, submodule in module.named_modules(prefix=str(i) if len(modules) > 1 else ""):
             paths.setdefault(id(submodule), path)
     chains = _chains(root)
+    parents = {chain[-2] for chain in chains.values() if len(chain) > 1}
     for unit in chains:
+        unit.encloses = unit in parents
         if unit is not root:
             unit.name = ", ".join(paths[id(m)] for m in unit.modules() if id(m) in paths)
         for slot in unit.slots():

@@ -1,0 +1,36 @@
+// What a rank sends in a vote, and the errors for ballots that do not fit together. Every rank has
+// seen the same ballots, so all take the same path through these functions.
+#pragma once
+
+#include "core/comm.h"
+
+enum {
+    FSDPC_RIGID = 1,       // it cannot serve
+    FSDPC_CONFIRMS = 2,    // this is the second round
+    FSDPC_LACKS = 4,       // in which it has no such bucket
+    FSDPC_STRAYED = 8,     // it has served a scheduled launch
+    FSDPC_DROPPED_OUT = 16 // see fsdpc_drop_out
+};
+
+typedef struct fsdpc_ballot {
+    fsdpc_request request;
+    uint64_t sequence, unchecked; // as in the comm
+    uint64_t offer;               // see schedule.h
+    uint32_t steps, flags;
+} fsdpc_ballot;
+
+// Collective. Says how rank `other` differs from the first. `subject` is that of this rank's
+// ballot.
+fsdpc_status fsdpc_explain(fsdpc_comm *, const fsdpc_subject *subject, const fsdpc_ballot *,
+                           int other, fsdpc_error *);
+
+// Fails if what the ranks have done so far rules out that they go on together.
+fsdpc_status fsdpc_check_past(const fsdpc_comm *, const fsdpc_ballot *, fsdpc_error *);
+
+// Collective. For ballots that are all for one launch: fails unless its bucket is alike everywhere.
+fsdpc_status fsdpc_check_bucket(fsdpc_comm *, const fsdpc_subject *, const fsdpc_ballot *,
+                                fsdpc_error *);
+
+// Fails if rank `winner` wants to reduce gradients while another has run out of batches.
+fsdpc_status fsdpc_check_joined(const fsdpc_comm *, const fsdpc_ballot *, int winner,
+                                fsdpc_error *);

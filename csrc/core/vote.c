@@ -1,0 +1,232 @@
+#include "core/vote.h"
+
+#include <stdlib.h>
+
+#include "core/ballot.h"
+#include "core/description.h"
+
+static void grant(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request *request) {
+    bool gathers = fsdpc_is_gather(request->operation);
+    subject->granted[gathers] = true;
+    if (request->operation == FSDPC_REDUCE) {
+        subject->phase = request->phase;
+        comm->reducing |= request->phase != FSDPC_IN_FORWARD; // which no step has asked for
+    }
+    comm->sequence++;
+}
+
+// ---- Following a schedule
+
+// Takes part in the scheduled launch, if it is one of this subject as that is now.
+static bool follow(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request *mine,
+                   bool wanted) {
+    const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
+    if (!fsdpc_same_job(next, mine) || next->signature != mine->signature)
+        return false;
+    grant(comm, subject, next);
+    comm->unchecked = fsdpc_mix(comm->unchecked, subject->steps);
+    wanted &= next->phase == mine->phase;
+    comm->news |= wanted ? 0 : FSDPC_STRAYED;
+    fsdpc_schedule_advance(&comm->schedule, wanted ? mine : NULL);
+    return true;
+}
+
+// ---- Voting
+
+static fsdpc_status cast(fsdpc_comm *comm, const char *name, fsdpc_ballot mine, fsdpc_ballot *all,
+                         fsdpc_error *error) {
+    mine.sequence = comm->sequence;
+    fsdpc_status status = fsdpc_comm_exchange(comm, &mine, all, sizeof mine, error);
+    if (!comm->nearby)
+        fsdpc_at(error, status, "no answer from the other ranks, which may have other settings");
+    for (int r = 0; status == FSDPC_OK && r < comm->host.world; r++)
+        if ((all[r].flags ^ mine.flags) & FSDPC_CONFIRMS)
+            status = fsdpc_fail(error, FSDPC_PEER,
+                                "out of step with rank %d: one of the two has failed to serve the "
+                                "other; see its output for the cause",
+                                comm->host.job_ranks[r]);
+    return fsdpc_at(error, status, "%s: %s", name, fsdpc_request_name(&mine.request));
+}
+
+// The first rank that wants something else than rank 0, or 0.
+static int find_dissent(const fsdpc_comm *comm) {
+    const fsdpc_ballot *all = comm->ballots;
+    for (int r = 1; r < comm->host.world; r++)
+        if (all[r].sequence != all[0].sequence || !fsdpc_same_job(&all[0].request, &all[r].request))
+            return r;
+    return 0;
+}
+
+// The second round, for the errand. `subject` is this rank's bucket in it, if it has one.
+static fsdpc_status confirm(fsdpc_comm *comm, const fsdpc_turn *turn, fsdpc_subject *subject,
+                            fsdpc_error *error) {
+    const fsdpc_request *errand = &turn->errand;
+    fsdpc_ballot mine = {*errand, .flags = FSDPC_CONFIRMS | FSDPC_LACKS};
+    if (subject)
+        mine = (fsdpc_ballot){fsdpc_request_for(subject, errand->operation, errand->phase),
+                              .steps = subject->steps, .flags = FSDPC_CONFIRMS};
+    fsdpc_ballot *all = comm->ballots + comm->host.world;
+    FSDPC_TRY(cast(comm, (subject ? subject : turn->subject)->name, mine, all, error));
+    for (int r = 0; r < comm->host.world; r++)
+        if (all[r].flags & FSDPC_LACKS)
+            return fsdpc_explain(comm, turn->subject, comm->ballots, find_dissent(comm), error);
+    FSDPC_TRY(fsdpc_check_bucket(comm, subject, all, error));
+    grant(comm, subject, errand);
+    return FSDPC_OK;
+}
+
+// What the first round's ballots come to.
+typedef struct tally {
+    int winner;
+    uint32_t flags;   // of any rank
+    bool same_offers; // and there are some
+    bool even;        // all ranks are at the same point of the same phase
+} tally;
+
+static tally count(fsdpc_comm *comm) {
+    const fsdpc_ballot *all = comm->ballots;
+    tally t = {.same_offers = all[0].offer != 0, .even = !find_dissent(comm)};
+    for (int r = 0; r < comm->host.world; r++) {
+        const fsdpc_request *request = &all[r].request;
+        if (fsdpc_precedes(request, &all[t.winner].request))
+            t.winner = r;
+        t.flags |= all[r].flags;
+        t.same_offers &= all[r].offer == all[0].offer;
+        t.even &= request->phase == all[0].request.phase &&
+                  (request->operation != FSDPC_FENCE || request->place == all[0].request.place);
+        comm->out_of_step |= all[r].sequence != comm->sequence;
+    }
+    if (!t.even || t.flags & FSDPC_STRAYED) {
+        comm->upsets++;
+        comm->is_upset = true;
+    }
+    return t;
+}
+
+static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_request *mine, tally t,
+                           fsdpc_error *error) {
+    const fsdpc_ballot *all = comm->ballots;
+    int dissent = find_dissent(comm);
+    if (!comm->out_of_step)
+        FSDPC_TRY(fsdpc_check_past(comm, all, error));
+    if (comm->out_of_step || (dissent && t.flags & FSDPC_RIGID))
+        return fsdpc_explain(comm, turn->subject, all, dissent, error);
+    FSDPC_TRY(fsdpc_check_joined(comm, all, t.winner, error));
+
+    const fsdpc_request *winner = &all[t.winner].request;
+    bool is_mine = !dissent || fsdpc_same_job(winner, mine);
+    turn->errand = *winner;
+    if (winner->operation == FSDPC_FENCE) {
+        comm->reducing &= winner->phase < FSDPC_IN_PARTIAL;
+        comm->is_upset &= !(t.even && winner->phase != FSDPC_IN_FORWARD);
+    } else if (!dissent) {
+        FSDPC_TRY(fsdpc_check_bucket(comm, turn->subject, all, error));
+        grant(comm, turn->subject, winner);
+    } else if (is_mine) {
+        FSDPC_TRY(confirm(comm, turn, turn->subject, error));
+    } else {
+        turn->verdict = FSDPC_SOUGHT;
+    }
+    if (is_mine)
+        turn->verdict = FSDPC_GRANTED;
+    return FSDPC_OK;
+}
+
+// Any failure in a round but a mismatch, which all ranks see, may have left some rank behind.
+static fsdpc_status conclude(fsdpc_comm *comm, fsdpc_status status) {
+    comm->out_of_step |= status != FSDPC_OK && status != FSDPC_MISMATCH;
+    if ((comm->refused = status != FSDPC_OK)) {
+        comm->reducing = false;
+        fsdpc_schedule_clear(&comm->schedule);
+    }
+    return status;
+}
+
+static fsdpc_status ask(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_request *mine,
+                        fsdpc_error *error) {
+    size_t bytes = 2 * (size_t)comm->host.world * sizeof *comm->ballots;
+    if (!comm->ballots && !(comm->ballots = malloc(bytes)))
+        return fsdpc_no_memory(error);
+    fsdpc_ballot ballot = {*mine, .unchecked = comm->unchecked, .steps = turn->subject->steps,
+                           .flags = comm->news | (turn->serves ? 0 : FSDPC_RIGID)};
+    if (!comm->nearby && atomic_exchange(&comm->has_lost, false))
+        fsdpc_schedule_distrust(&comm->schedule);
+    if (!comm->nearby)
+        FSDPC_TRY(fsdpc_schedule_offer(&comm->schedule, mine, &ballot.offer, error));
+    comm->unchecked = comm->news = 0;
+    FSDPC_TRY(conclude(comm, cast(comm, turn->subject->name, ballot, comm->ballots, error)));
+    tally t = count(comm);
+    if (!comm->nearby)
+        fsdpc_schedule_note(&comm->schedule, t.even ? mine : NULL, t.same_offers);
+    return conclude(comm, decide(comm, turn, mine, t, error));
+}
+
+fsdpc_status fsdpc_vote(fsdpc_comm *comm, fsdpc_turn *turn, fsdpc_error *error) {
+    fsdpc_subject *subject = turn->subject, *server = turn->server;
+    if (!comm->transport)
+        return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s: its group is not connected", subject->name);
+    if (comm->out_of_step)
+        return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s: %s", subject->name, FSDPC_OUT_OF_STEP);
+    fsdpc_request mine = fsdpc_request_for(subject, turn->operation, turn->phase);
+    mine.place += turn->coming;
+    const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
+    bool has_sought = turn->verdict == FSDPC_SOUGHT;
+    turn->verdict = FSDPC_UNDECIDED;
+    turn->server = NULL;
+
+    if (has_sought && !next) {
+        FSDPC_TRY(conclude(comm, confirm(comm, turn, server, error)));
+        turn->verdict = FSDPC_SERVING;
+    } else if (has_sought && server) {
+        fsdpc_request served = fsdpc_request_for(server, next->operation, next->phase);
+        if (follow(comm, server, &served, false))
+            turn->verdict = FSDPC_SERVING;
+    } else if (!has_sought && next && fsdpc_same_job(next, &mine)) {
+        if (follow(comm, subject, &mine, true))
+            turn->verdict = FSDPC_GRANTED;
+    } else if (!has_sought && next && turn->serves && next->operation != FSDPC_ALL_REDUCE) {
+        turn->errand = *next;
+        turn->verdict = FSDPC_SOUGHT;
+    }
+    while (turn->verdict == FSDPC_UNDECIDED)
+        FSDPC_TRY(ask(comm, turn, &mine, error));
+    return FSDPC_OK;
+}
+
+// ---- Launching
+
+fsdpc_status fsdpc_agree(fsdpc_comm *comm, fsdpc_subject *subject, fsdpc_operation operation,
+                         fsdpc_error *error) {
+    bool *granted = &subject->granted[fsdpc_is_gather(operation)];
+    if (!*granted)
+        FSDPC_TRY(fsdpc_vote(comm, &(fsdpc_turn){subject, .operation = operation}, error));
+    *granted = false;
+    return FSDPC_OK;
+}
+
+fsdpc_status fsdpc_settle(fsdpc_comm *comm, fsdpc_status launch) {
+    if (launch == FSDPC_NO_MEMORY || launch == FSDPC_NO_DEVICE_MEMORY ||
+        launch == FSDPC_UNSUPPORTED || launch == FSDPC_DECLINED) {
+        comm->sequence--;
+        fsdpc_schedule_clear(&comm->schedule); // so that this rank asks before it launches again
+    } else if (launch != FSDPC_OK) {
+        comm->out_of_step = true;
+    }
+    return launch;
+}
+
+void fsdpc_forgo(fsdpc_comm *comm, fsdpc_subject *subject, fsdpc_operation operation) {
+    bool *granted = &subject->granted[fsdpc_is_gather(operation)];
+    if (*granted)
+        fsdpc_settle(comm, FSDPC_DECLINED);
+    *granted = false;
+}
+
+void fsdpc_drop_out(fsdpc_comm *comm) {
+    const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
+    if (comm->reducing)
+        comm->news |= FSDPC_DROPPED_OUT;
+    if (next && next->phase >= FSDPC_IN_PARTIAL) // it must not serve reductions outside a backward
+        fsdpc_schedule_clear(&comm->schedule);
+    comm->reducing = false;
+}

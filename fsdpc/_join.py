@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fsdpc import _C, _compat
-from fsdpc._units.model import Model, model_of
+from fsdpc._units.model import Model, model_of, units_of
 from fsdpc._units.tree import sharded_units
 
 
@@ -42,7 +42,7 @@ def join(model: nn.Module, *others: nn.Module) -> Iterator[None]:
         each.meet()
     yield
     models = _models_in(model, *others)
-    models[0].await_join(tuple(unit for each in models for unit in each.units))
+    models[0].await_join(units_of(models))
     for each in models:
         if each.units[0].buckets[0].on_any_rank([each.has_unsynced], "leaving fsdpc.join")[0]:
             each.fall_behind()

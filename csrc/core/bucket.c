@@ -78,7 +78,8 @@ fsdpc_status fsdpc_bucket_vote(fsdpc_bucket *bucket, fsdpc_turn *turn, fsdpc_err
         FSDPC_TRY(describe(
             (fsdpc_bucket *)(void *)((char *)turn->server - offsetof(fsdpc_bucket, subject)),
             error));
-    FSDPC_TRY(describe(bucket, error));
+    if (turn->operation != FSDPC_FENCE)
+        FSDPC_TRY(describe(bucket, error));
     turn->subject = &bucket->subject;
     TRY_TIMED(bucket, fsdpc_vote(bucket->comm, turn, error));
     return FSDPC_OK;

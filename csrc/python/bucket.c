@@ -393,9 +393,13 @@ static PyObject *gather(py_bucket *self, PyObject *const *args, Py_ssize_t count
 // ---- Taking turns
 
 bool fsdpc_py_vote(py_bucket *self, fsdpc_bucket *stage, fsdpc_turn *turn) {
-    bool ok;
-    WORK(self, ok, fsdpc_bucket_vote(stage, turn, &error));
-    return ok;
+    if (!claim(self))
+        return false;
+    fsdpc_error error;
+    PyThreadState *thread = PyEval_SaveThread(); // a vote needs no stream
+    fsdpc_status status = fsdpc_bucket_vote(stage, turn, &error);
+    PyEval_RestoreThread(thread);
+    return conclude(self, status, &error);
 }
 
 static PyObject *serve_gather(py_bucket *self, PyObject *number) {

@@ -10,7 +10,7 @@ from torch import nn
 
 from fsdpc._compat import fsdp2
 from fsdpc._compat.fsdp2 import state_of
-from fsdpc._units.model import model_of, unsettled
+from fsdpc._units.model import end_backward, model_of, unsettled
 from fsdpc._units.unit import Unit
 
 
@@ -52,7 +52,7 @@ class State:
 
     @torch.no_grad()
     def _root_post_backward_final_callback(self) -> None:
-        model_of(self.unit).end_backward(spent=True)
+        end_backward([model_of(self.unit)], spent=True)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """The units under one root: what happens once in a forward, and once in a backward."""
 
 import contextlib
+import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -25,6 +26,10 @@ unsettled: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 def model_of(unit: Unit) -> "Model":
     return cast(Model, unit.model)
+
+
+def units_of(models: "Iterable[Model]") -> Units:
+    return tuple(itertools.chain.from_iterable(model.units for model in models))
 
 
 def link(root: Unit, at_use: bool = False) -> None:
@@ -179,7 +184,7 @@ class Model(_C.Model):
                     unit.configure(sync=True, all_reduce=True)
                     if unit in wanted:
                         unit.start_sync()
-                self.await_shards(tuple(unit for unit in units[::-1] if unit in wanted))
+                self.await_shards(tuple(filter(wanted.__contains__, units[::-1])))
                 finish({self})
         finally:
             for unit, (sync, all_reduce) in zip(units, before, strict=True):
@@ -265,7 +270,7 @@ def finish(models: set[Model]) -> None:
         return sorted(found, key=lambda model: place_of(model.units[0]))
 
     ordered = with_guests()
-    ordered[0].await_replicas(tuple(unit for model in ordered for unit in model.units))
+    ordered[0].await_replicas(units_of(ordered))
     models = set(ordered)
     for model in with_guests():
         model.finish_reductions()
@@ -299,12 +304,12 @@ class _Backward:
     def __call__(self) -> None:
         models, spent = self.models, self._spent
         del self._by_task[self._task], self  # or a traceback would keep it alive
-        transforms.outside(_end_backward, models, spent)
+        transforms.outside(end_backward, models, spent)
 
 
-def _end_backward(models: list[Model], spent: bool) -> None:
+def end_backward(models: list[Model], spent: bool) -> None:
     first, everyone = models[0], set(models)
-    units = [unit for model in models for unit in model.units]
+    units = units_of(models)
     for model in models:
         model.start_last_reductions(model.units, spent)
     syncs = any(model.units[0].options.sync for model in models)
@@ -312,10 +317,10 @@ def _end_backward(models: list[Model], spent: bool) -> None:
     for other in sorted(others, key=lambda model: place_of(model.units[0])):
         if late := other.units_to_sync_beside(first):
             first._guests.add(other)
-            units += late
+            units += tuple(late)
             for unit in late:
                 unit.start_sync()
-    first.await_shards(tuple(units))
+    first.await_shards(units)
     finish(everyone)
     for model in models:
         model.close_backward()

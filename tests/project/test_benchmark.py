@@ -6,12 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import uneven
 from benchmarks.contenders import CONTENDERS
 from benchmarks.plot import plot
 from benchmarks.ranks import BenchmarkError, Job, Ranks, Turn
@@ -65,6 +67,46 @@ def test_the_benchmarks_of_parts_print_their_tables(command, rows):
     table = [line.split("|")[2:-1] for line in result.stdout.splitlines() if line.startswith("|")]
     assert len(table) == 2 + rows
     assert all(math.isfinite(float(cell)) for row in table[2:] for cell in row)
+
+
+@pytest.mark.slow
+def test_skipping_the_tower_trains_as_dummy_images_do():
+    args = ["--images", "10", "50", "--width", "32", "--layers", "1", "--rounds", "1"]
+    result = subprocess.run(
+        [sys.executable, "-m", "benchmarks.uneven", *args, "--dtype", "fp32"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+    assert result.returncode == 0, result.stderr
+    for percent in 10, 50:
+        for name in uneven.CONTENDERS:
+            assert f"| {percent}% with images | {name} " in result.stdout
+    assert "Losses of fsdpc and fsdp2 agree" in result.stdout
+
+
+def test_a_dummy_image_gives_zero_gradients_where_skipping_gives_none():
+    batch = uneven.draw_batch(False, "cpu")
+    skipping, feeding = (uneven.Objective(TINY, dummy) for dummy in (False, True))
+    for model in skipping, feeding:
+        model(*batch).backward()
+    assert all(param.grad is None for param in skipping.tower.parameters())
+    assert not any(param.grad.any() for param in feeding.tower.parameters())
+
+
+def test_uneven_figures_count_the_rare_slow_step_and_need_equal_losses():
+    args = Namespace(dtype="fp32", ranks=1, width=64, layers=1, rounds=3)
+    turn = [1.0] * 9 + [11.0]
+    records = {
+        "fsdpc": Record(turn + [50.0] * 10 + turn, [[7.0]]),
+        "fsdp2": Record([8.0] * 30, [[7.0]]),
+    }
+    assert "|fsdpc|2000.0|0.25|" in uneven.markdown({TINY: records}, args).replace(" ", "")
+
+    records["fsdpc"].losses = [[7.01]]
+    with pytest.raises(BenchmarkError, match="tiny: at step 1 on rank 0 the loss is"):
+        uneven.markdown({TINY: records}, args)
 
 
 def test_the_plot_names_every_contender(tmp_path):

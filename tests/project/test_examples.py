@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import train_gpt
+from examples import train_gpt, train_vlm
 
 EXAMPLES = Path(train_gpt.__file__).parent
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -139,6 +139,21 @@ def test_mixed_grad_dtypes_example_fails_on_fsdp2_as_the_readme_says():
     else:
         said, output = "WRONG: second computed with the weights of an earlier step", result.stdout
     assert said in output and said in readme
+
+
+@pytest.mark.slow
+def test_vlm_learns_from_uneven_batches_and_counts_each_held_out_image_once():
+    result = launch("train_vlm.py", "--device", "cpu", "--steps", "100")
+
+    seen = losses(result)
+    assert seen[-1] < seen[0] / 5
+    first, second = map(int, re.search(r"images, by rank: \[(\d+), (\d+)", result.stdout).groups())
+    assert 0 < first < 100 and 0 < second < 100
+    assert first != second  # so at some step only one rank called the tower
+    assert "held-out images, by rank: [104, 96]" in result.stdout  # four batches, and three
+    right, total = map(int, re.search(r"every word: (\d+) of (\d+)", result.stdout).groups())
+    assert total == train_vlm.HELD_OUT
+    assert total / 4 < right <= total  # without looking, one caption in 48 is right
 
 
 ENDS_ON_A_COLLECTIVE = """

@@ -32,7 +32,7 @@ LENGTH = 5  # words in a sentence, such as "a red ring top left" or "two three f
 HEAD_WIDTH = 16
 BATCH = 32  # sentences per rank and step
 HELD_OUT = 200  # seven batches, the last one short
-PEAK_LR = 3e-3
+PEAK_LR = 2e-3
 
 Batch = tuple[Tensor, Tensor | None]  # sentences, and the images that they describe
 
@@ -63,7 +63,7 @@ class VisionTower(nn.Module):
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, width, PATCH, stride=PATCH)
-        self.position = nn.Parameter(0.1 * torch.randn(PATCHES, width))
+        self.position = nn.Parameter(0.3 * torch.randn(PATCHES, width))
         self.blocks = nn.Sequential(*(Block(width, causal=False) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 

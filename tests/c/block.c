@@ -256,13 +256,13 @@ fsdpc_status block_finish_backward(block *b, fsdpc_error *error) {
     return status;
 }
 
-void block_check_grads(const block *b) {
+void block_check_uneven_grads(const block *b, const int *passes) {
     for (int i = 0; i < b->count; i++) {
         int64_t count = count_values(&b->specs[i], 0);
         double *values = memset(take(count * sizeof *values), 0, count * sizeof *values);
         bool used = false;
-        for (int pass = 0; pass < b->passes; pass++)
-            for (int r = 0; r < b->rank->world; r++) {
+        for (int r = 0; r < b->rank->world; r++)
+            for (int pass = 0; pass < passes[r]; pass++) {
                 bool has = has_gradient(b, r, pass, i);
                 used |= has;
                 for (int64_t k = 0; has && k < count; k++)
@@ -273,6 +273,13 @@ void block_check_grads(const block *b) {
             check_values(b->grads[i].data, b->specs[i].master, values, keep_share(b, i, values));
         free(values);
     }
+}
+
+void block_check_grads(const block *b) {
+    int passes[MAX_WORLD];
+    for (int r = 0; r < b->rank->world; r++)
+        passes[r] = b->passes;
+    block_check_uneven_grads(b, passes);
 }
 
 fsdpc_status block_backward(block *b, fsdpc_error *error) {

@@ -54,6 +54,9 @@ fsdpc_status block_finish_backward(block *, fsdpc_error *);
 void block_check_grads(const block *);
 fsdpc_status block_backward(block *, fsdpc_error *);
 
+// As block_check_grads, where rank r has had `passes[r]` backwards.
+void block_check_uneven_grads(const block *, const int *passes);
+
 // Drops the gradients, also unsynced ones and those of an open reduction.
 fsdpc_status block_zero_grad(block *, fsdpc_error *);
 

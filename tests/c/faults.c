@@ -83,7 +83,7 @@ static void a_wait_in_the_background_ends_as_any_other(test_rank *self) {
     self->timeout = self->rank == 0 ? 0.1 : 60;
     self->interrupted = false;
     if (self->rank == 2) {
-        OK(fsdpc_comm_agree(&self->comm, &b.bucket.subject, FSDPC_GATHER_FOR_FORWARD, &error));
+        OK(fsdpc_agree(&self->comm, &b.bucket.subject, FSDPC_GATHER_FOR_FORWARD, &error));
     } else {
         OK(block_start_gather(&b, &error));
         self->interrupted = self->rank == 1;

@@ -2,6 +2,9 @@
 // within its memory, keeps its shards, and ends with a result or a message.
 #include "block.h"
 
+#include <stddef.h>
+
+#include "core/ballot.h"
 #include "core/description.h"
 #include "network.h"
 
@@ -17,7 +20,7 @@ static uint8_t any_byte(void) {
 }
 
 static void mangle(uint8_t *message, int64_t bytes) {
-    switch (below(6)) {
+    switch (below(7)) {
     case 0: // no terminator anywhere
         memset(message, any_byte(), bytes);
         break;
@@ -25,10 +28,14 @@ static void mangle(uint8_t *message, int64_t bytes) {
         for (int64_t i = 0; i < bytes; i++)
             message[i] = any_byte();
         break;
-    case 2: // signatures and lengths come last
+    case 2: // lengths come last
         message[bytes - 1 - below(fsdpc_min(bytes, 8))] = any_byte();
         break;
     case 3:
+        if (bytes == sizeof(fsdpc_ballot))
+            message[offsetof(fsdpc_ballot, request.signature) + below(8)] = any_byte();
+        break;
+    case 4:
         message[below(bytes)] = any_byte();
     }
 }

@@ -14,6 +14,8 @@ typedef struct test_job {
     fsdpc_window window;
     fsdpc_device one_term;
     void (*body)(test_rank *);
+    test_network *network;
+    test_rank ranks[MAX_WORLD];
 } test_job;
 
 static _Thread_local const test_rank *current;
@@ -90,43 +92,63 @@ fsdpc_status reconnect(test_rank *self, fsdpc_error *error) {
 }
 
 static void *rank_main(void *argument) {
-    test_rank *self = argument;
+    test_rank *self = argument, *groups[] = {self, self->row, self->column};
+    int count = self->row ? LENGTH(groups) : 1;
     fsdpc_error error = {0};
     current = self;
-    OK(reconnect(self, &error));
+    for (int i = 0; i < count; i++)
+        OK(reconnect(groups[i], &error));
     self->job->body(self);
-    CHECK(self->in_flight == 0);
-    fsdpc_comm_close(&self->comm);
-    network_leave(self);
+    for (int i = 0; i < count; i++) {
+        CHECK(groups[i]->in_flight == 0);
+        fsdpc_comm_close(&groups[i]->comm);
+        network_leave(groups[i]);
+    }
     return NULL;
 }
 
-void run_ranks(test_setup setup, void (*body)(test_rank *)) {
-    int64_t bytes = fsdpc_rounds_window_bytes(setup.world, setup.slot_bytes);
-    test_job job = {.window = {.bytes = bytes, .fd = -1}, .body = body};
-    job.one_term = *fsdpc_cpu_variant(0);
-    job.one_term.max_terms = 1;
-    job.one_term.pack = pack_on_cpu;
-    job.one_term.sum = sum_one_term;
-    CHECK(posix_memalign((void **)&job.window.base, 4096, bytes) == 0);
-    memset(job.window.base, 0, bytes);
-    pthread_barrier_init(&job.barrier, NULL, setup.world);
-    test_network *network = network_create();
+static void open_job(test_job *job, int world, const test_setup *setup, void (*body)(test_rank *)) {
+    int64_t bytes = fsdpc_rounds_window_bytes(world, setup->slot_bytes);
+    *job = (test_job){.window = {.bytes = bytes, .fd = -1}, .body = body};
+    job->one_term = *fsdpc_cpu_variant(0);
+    job->one_term.max_terms = 1;
+    job->one_term.pack = pack_on_cpu;
+    job->one_term.sum = sum_one_term;
+    CHECK(posix_memalign((void **)&job->window.base, 4096, bytes) == 0);
+    memset(job->window.base, 0, bytes);
+    pthread_barrier_init(&job->barrier, NULL, world);
+    job->network = network_create();
+    for (int r = 0; r < world; r++)
+        job->ranks[r] =
+            (test_rank){r, world, setup, .timeout = 60, .job = job, .network = job->network};
+}
 
-    test_rank ranks[MAX_WORLD];
+static void close_job(test_job *job) {
+    network_destroy(job->network);
+    pthread_barrier_destroy(&job->barrier);
+    free(job->window.base);
+}
+
+void run_ranks(test_setup setup, void (*body)(test_rank *)) {
+    int columns = setup.columns, rows = columns ? setup.world / columns : 0;
+    test_job *job = take((1 + rows + columns) * sizeof *job), *row = job + 1, *column = row + rows;
+    for (int i = 0; i <= rows + columns; i++)
+        open_job(&job[i], i == 0 ? setup.world : i <= rows ? columns : rows, &setup, body);
+    for (int r = 0; columns && r < setup.world; r++) {
+        job->ranks[r].row = &row[r / columns].ranks[r % columns];
+        job->ranks[r].column = &column[r % columns].ranks[r / columns];
+    }
+
     pthread_t threads[MAX_WORLD];
     int first = setup.tamper ? 1 : 0, end = setup.tamper ? 2 : setup.world;
-    for (int r = first; r < end; r++) {
-        ranks[r] =
-            (test_rank){r, setup.world, &setup, .timeout = 60, .job = &job, .network = network};
-        CHECK(pthread_create(&threads[r], NULL, rank_main, &ranks[r]) == 0);
-    }
+    for (int r = first; r < end; r++)
+        CHECK(pthread_create(&threads[r], NULL, rank_main, &job->ranks[r]) == 0);
     for (int r = first; r < end; r++)
         pthread_join(threads[r], NULL);
 
-    network_destroy(network);
-    pthread_barrier_destroy(&job.barrier);
-    free(job.window.base);
+    for (int i = 0; i <= rows + columns; i++)
+        close_job(&job[i]);
+    free(job);
 }
 
 void run_on_every_transport(test_setup setup, void (*body)(test_rank *)) {
@@ -143,10 +165,10 @@ int main(int count, char **arguments) {
         const char *name;
         void (*run)(void);
     } topics[] = {
-        {"plan", test_plan},       {"kernels", test_kernels}, {"numbers", test_numbers},
-        {"step", test_step},       {"order", test_order},     {"faults", test_faults},
-        {"history", test_history}, {"staged", test_staged},   {"memory", test_memory},
-        {"fuzz", test_fuzz},
+        {"plan", test_plan},     {"kernels", test_kernels},   {"numbers", test_numbers},
+        {"step", test_step},     {"uneven", test_uneven},     {"order", test_order},
+        {"faults", test_faults}, {"schedule", test_schedule}, {"staged", test_staged},
+        {"memory", test_memory}, {"fuzz", test_fuzz},
     };
     for (int t = 0; t < LENGTH(topics); t++) {
         bool wanted = count == 1;

@@ -39,6 +39,7 @@ typedef struct test_setup {
     int64_t slot_bytes;
     // If set, only rank 1 runs. Its peers send whatever it sends, after this has changed it.
     void (*tamper)(int channel, uint8_t *message, int64_t bytes);
+    int columns; // if set, the ranks form a mesh, whose rows and columns are groups too
     void *argument;
     int seed; // of a random test, which a failed check then names
 } test_setup;
@@ -53,6 +54,7 @@ typedef struct test_rank {
     int questions;                        // messages on the host's header lane
     int answers;                          // waits on its gradient lane
     int launches, collectives, in_flight; // of the fabric
+    struct test_rank *row, *column;       // the same rank in those groups, on a mesh
     struct test_job *job;
     struct test_network *network;
 } test_rank;
@@ -91,9 +93,10 @@ void test_plan(void);
 void test_kernels(void);
 void test_numbers(void);
 void test_step(void);
+void test_uneven(void);
 void test_order(void);
 void test_faults(void);
-void test_history(void);
+void test_schedule(void);
 void test_staged(void);
 void test_memory(void);
 void test_fuzz(void);

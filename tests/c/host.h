@@ -17,6 +17,7 @@ typedef struct toy_member {
     bool written, written_quietly; // since the last refresh; since the last gather began
     bool arrived;                  // a gradient, which no reduction has taken
     bool promised_more;            // its last reduction was said not to be the last
+    bool squeezed_in;              // its last reduction was served while the toy was passing on
     bool hooks_due;
     int hook_runs; // in this backward
 } toy_member;
@@ -38,7 +39,11 @@ typedef struct toy {
     fsdpc_unit *unit_list[MOST_UNITS];
     int countdown;    // to the call that fails; with 0 none does
     int late_gathers; // that no prefetch had started
-    bool joined;      // the running backward will report its end
+    int served_gathers, served_reductions;
+    // The last vote was for a second stage. Its first still counts towards the limit, so one that
+    // is served on the same comm meanwhile comes on top.
+    bool passing_on;
+    bool joined; // the running backward will report its end
 } toy;
 
 #define EACH_MEMBER(member, unit)                                                                  \
@@ -47,14 +52,30 @@ typedef struct toy {
 #define EACH_UNIT(unit, toy)                                                                       \
     for (toy_unit *unit = (toy)->units; unit < (toy)->units + (toy)->step.units.count; unit++)
 
-// The ranks make up one dimension of a mesh, so any other has a size of one.
-typedef enum toy_mesh { SHARDED, WITH_ONE_REPLICA, REPLICATED, TOY_MESHES } toy_mesh;
+typedef enum toy_mesh {
+    // The ranks make up one dimension of a mesh, so any other has a size of one.
+    SHARDED,
+    WITH_ONE_REPLICA,
+    REPLICATED,
+    TOY_MESHES,
+    HYBRID, // sharded along the rows of the setup's mesh, and replicated along its columns
+} toy_mesh;
 
 // The first unit is the root. Settings start as fully_shard's defaults.
 void toy_init(toy *, test_rank *);
 toy_unit *toy_add_unit(toy *, int modules);
 toy_member *toy_add_member(toy_unit *, toy_mesh, fsdpc_reshard);
 void toy_clear(toy *);
+
+// Needs a toy called `t` in scope.
+#define STEP(call) check((call) == FSDPC_OK, t->event.error.message, __FILE__, __LINE__)
+
+// Sets the circumstances of the events that follow.
+fsdpc_event *during(toy *, bool in_backward, bool records);
+
+// Passes the fences of a backward or a sync, and waits for its reductions.
+fsdpc_status toy_finish(toy *);
+fsdpc_status toy_end_backward(toy *, bool spent);
 
 // Changes the weights. A quiet write shows only in their values.
 void toy_write(toy_member *, bool quietly);

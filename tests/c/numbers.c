@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "core/description.h"
+
 // Each rank uses other parameters on each pass, and none uses the second.
 static bool now_and_then(int rank, int pass, int parameter) {
     return parameter != 1 && (rank + parameter + pass) % 3 != 0;

@@ -153,6 +153,7 @@ class Device:
 @final
 class Comm:
     serves: bool  # a step drives its buckets, so its ranks may do different work
+    always_votes: bool
     def __new__(
         cls,
         device: Device,

@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/description.h"
 
@@ -11,9 +12,15 @@ static fsdpc_status describe(fsdpc_bucket *bucket, fsdpc_error *error) {
     fsdpc_subject *subject = &bucket->subject;
     if (!subject->description) {
         const char *own = bucket->transport ? bucket->transport->name : NULL;
-        if (!(subject->description = fsdpc_describe(bucket->plan, bucket->divisor, own)))
+        char *text = fsdpc_describe(bucket->plan, bucket->divisor, own);
+        if (!(subject->description = text))
             return fsdpc_no_memory(error);
-        subject->signature = fsdpc_hash(subject->description);
+        subject->signature = fsdpc_hash(text);
+        // Ranks may set a factor for their last microbatch while others are at an earlier one.
+        char *factor = strrchr(text, '\t');
+        *factor = '\0';
+        subject->gather_signature = fsdpc_hash(text);
+        *factor = '\t';
     }
     return FSDPC_OK;
 }
@@ -382,6 +389,11 @@ static fsdpc_status finish_stage(fsdpc_bucket *bucket, const fsdpc_term *earlier
 fsdpc_status fsdpc_bucket_brief_replicas(fsdpc_bucket *bucket, fsdpc_error *error) {
     fsdpc_bucket *replicas = bucket->replicas;
     FSDPC_TRY(fsdpc_bucket_plan_helpers(bucket, error));
+    // The ranks that share the rows have a comm of replicas each. If one followed a schedule while
+    // another voted, they could launch in different orders, and wait for each other in a circle.
+    if (bucket->comm->any_has_lost)
+        atomic_store(&replicas->comm->has_lost, true);
+    bucket->comm->any_has_lost = false;
     replicas->predivided = stage_divisor(bucket);
     replicas->settings.unfinished = bucket->settings.unfinished;
     replicas->settings.listens = bucket->settings.listens;

@@ -30,7 +30,7 @@ void fsdpc_bucket_clear(fsdpc_bucket *bucket) {
     fsdpc_error ignored;
     fsdpc_bucket_release(bucket, &ignored);
     fsdpc_bucket_reset(bucket, false, &ignored);
-    if (bucket->subject.signature)
+    if (bucket->subject.signature && !bucket->plan->replicated)
         atomic_store(&bucket->comm->has_lost, true);
     destroy_helper(bucket->replicas);
     destroy_helper(bucket->neighbours);

@@ -14,6 +14,7 @@ typedef struct fsdpc_comm {
     fsdpc_transport *transport;
     fsdpc_transport *nearby; // one that has `exchange`, or NULL across hosts
     bool serves;             // the host says so if a step drives its buckets
+    bool always_votes; // even across hosts
     double waited;           // seconds, in the host's exchanges
 
     // The rest is vote.h's.
@@ -23,6 +24,7 @@ typedef struct fsdpc_comm {
     struct fsdpc_ballot *ballots;
     fsdpc_schedule schedule; // across hosts
     atomic_bool has_lost;    // a bucket that it may name; any thread may say so
+    bool any_has_lost; // as a vote has shown, since the replicas were last told
     uint64_t unchecked;      // a hash of the optimizer's steps, in the launches since the last vote
     uint32_t news;           // what this rank will tell the others in the next one
     bool reducing;           // a reduction has been granted since the last backward ended

@@ -12,7 +12,6 @@ char *fsdpc_describe(const fsdpc_plan *plan, double divisor, const char *transpo
         return NULL;
     fprintf(out, "param_dtype\t%s\n", fsdpc_dtype_name(plan->policy.param));
     fprintf(out, "reduce_dtype\t%s\n", fsdpc_dtype_name(plan->policy.reduce));
-    fprintf(out, "the gradient divide factor\t%.17g\n", divisor);
     fprintf(out, "the choice of collectives\t%s\n", transport ? transport : "the default");
     fprintf(out, "the number of parameters\t%d\n", plan->count);
     for (int i = 0; i < plan->count; i++) {
@@ -28,6 +27,7 @@ char *fsdpc_describe(const fsdpc_plan *plan, double divisor, const char *transpo
         fprintf(out, "grad_dtype of %s\t%s\n", name, fsdpc_dtype_name(param->grad));
         fprintf(out, "requires_grad of %s\t%s\n", name, param->spec.trainable ? "True" : "False");
     }
+    fprintf(out, "the gradient divide factor\t%.17g\n", divisor); // last; gathers ignore it
     bool failed = ferror(out);
     if (fclose(out) != 0 || failed) {
         free(text);

@@ -40,6 +40,7 @@ typedef struct fsdpc_subject {
     uint32_t model;          // tells apart models whose units have the same names
     const char *description; // see description.h
     uint64_t signature;      // its hash
+    uint64_t gather_signature; // the same, without the divide factor
     uint32_t units;          // how many its model has, which may explain a mismatch
     // Optional. `model` then counts within it, and binds only ranks whose families are of one size.
     fsdpc_family family;

@@ -660,6 +660,7 @@ fsdpc_status fsdpc_finish_reductions(fsdpc_model *model, fsdpc_event *event) {
     while (model->early.count) {
         fsdpc_member *member = model->early.at[0];
         REMOVE(model->early, 0);
+        member->early = false;
         FSDPC_TRY(event->host->run_hooks(member));
     }
     bool unsynced = false;
@@ -844,7 +845,7 @@ fsdpc_status fsdpc_abandon(fsdpc_model *model, fsdpc_units units, bool also_unsy
     EACH_UNIT (unit, units) {
         unit->expecting = false;
         EACH_MEMBER (member, unit) {
-            member->due = member->owing = false;
+            member->due = member->owing = member->early = false;
             member->behind &= !also_unsynced;
             member->uses = 0;
             fsdpc_drop_out(member->reducer->comm);

@@ -38,7 +38,7 @@ static fsdpc_status cast(fsdpc_comm *comm, const char *name, fsdpc_ballot mine, 
     mine.sequence = comm->sequence;
     fsdpc_status status = fsdpc_comm_exchange(comm, &mine, all, sizeof mine, error);
     if (!comm->nearby)
-        fsdpc_at(error, status, "no answer from the other ranks, which may have other settings");
+        fsdpc_at(error, status, "no answer from the other ranks");
     for (int r = 0; status == FSDPC_OK && r < comm->host.world; r++)
         if ((all[r].flags ^ mine.flags) & FSDPC_CONFIRMS)
             status = fsdpc_fail(error, FSDPC_PEER,
@@ -147,16 +147,20 @@ static fsdpc_status ask(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_request 
     size_t bytes = 2 * (size_t)comm->host.world * sizeof *comm->ballots;
     if (!comm->ballots && !(comm->ballots = malloc(bytes)))
         return fsdpc_no_memory(error);
+    if (atomic_load(&comm->has_lost) && atomic_exchange(&comm->has_lost, false)) {
+        fsdpc_schedule_distrust(&comm->schedule);
+        comm->news |= FSDPC_LOST;
+    }
+    bool records = !comm->nearby && !comm->always_votes;
     fsdpc_ballot ballot = {*mine, .unchecked = comm->unchecked, .steps = turn->subject->steps,
                            .flags = comm->news | (turn->serves ? 0 : FSDPC_RIGID)};
-    if (!comm->nearby && atomic_exchange(&comm->has_lost, false))
-        fsdpc_schedule_distrust(&comm->schedule);
-    if (!comm->nearby)
+    if (records)
         FSDPC_TRY(fsdpc_schedule_offer(&comm->schedule, mine, &ballot.offer, error));
     comm->unchecked = comm->news = 0;
     FSDPC_TRY(conclude(comm, cast(comm, turn->subject->name, ballot, comm->ballots, error)));
     tally t = count(comm);
-    if (!comm->nearby)
+    comm->any_has_lost |= t.flags & FSDPC_LOST;
+    if (records)
         fsdpc_schedule_note(&comm->schedule, t.even ? mine : NULL, t.same_offers);
     return conclude(comm, decide(comm, turn, mine, t, error));
 }

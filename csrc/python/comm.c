@@ -283,6 +283,7 @@ static PyGetSetDef properties[] = {
 
 static PyMemberDef members[] = {
     {"serves", T_BOOL, offsetof(fsdpc_py_comm, comm.serves), 0, NULL},
+    {"always_votes", T_BOOL, offsetof(fsdpc_py_comm, comm.always_votes), 0, NULL},
     {0},
 };
 

@@ -35,6 +35,7 @@ class Comm:
         self.spares = spares_for(device)
         self.before_connect: Callable[[], None] = lambda: None
         self._checked = False
+        self._replicas: weakref.WeakSet[Comm] = weakref.WeakSet()
 
     @property
     def guesses_in_forward(self) -> bool:
@@ -63,6 +64,16 @@ class Comm:
         if (self.core.overlaps or self.kernels.max_terms == 1) and not self.peers.is_fake:
             check_transport(self.core, self.peers)
         self._checked = True
+
+    def vote_alike(self, replicas: "Comm") -> None:
+        """Collective the first time. Each of these ranks has replicas of its own.
+
+        If some of those share a host, and so vote on every launch, then all must.
+        """
+        if self.world > 1 and replicas not in self._replicas:
+            nearby = self.peers.exchange(_C.SETUP_LANE, bytes([replicas.core.is_nearby]), True)
+            replicas.core.always_votes |= any(nearby)
+            self._replicas.add(replicas)
 
     def meet(self, what: str) -> None:
         """Collective. Raises unless every rank is here too, where torch's own would hang."""

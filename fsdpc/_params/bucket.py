@@ -231,6 +231,8 @@ class Bucket(_C.Member):
             for comm in (self.comm, self._custom_replicas or self.replicas, self._neighbours):
                 if comm is not None:
                     comm.connect()
+            if self.replicas is not None and self._custom_replicas is None:
+                self.comm.vote_alike(self.replicas)
             self.is_connected, self.is_guessed = True, self.comm.guesses_in_forward
 
     def all_comms(self) -> list[Comm]:
@@ -395,7 +397,6 @@ class Bucket(_C.Member):
 
     def _run_hooks(self) -> None:
         if self._held and self._options.hook is not None:  # another rank's reduction came last
-            self.is_early = False
             results = self._through_hook(self._options.hook, {})
             self.due_hooks += self.shards.add_gradients(results, self._arrived)
         due, self.due_hooks = self.due_hooks, []

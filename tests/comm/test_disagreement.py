@@ -1,4 +1,4 @@
-"""Ranks that disagree, diverge, die or stall: every rank is told, on every transport."""
+"""Ranks that disagree, die or stall: every rank is told, on every transport."""
 
 import os
 import re
@@ -10,11 +10,11 @@ import backends
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import BF16, FP16, FP32, FP64, assert_shard_of
+from oracle import BF16, FP16, FP32, FP64, assert_same, assert_shard_of
 from ranks import on_ranks, run_ranks
 from torch import nn
 
-from fsdpc import MixedPrecisionPolicy, fully_shard
+from fsdpc import MixedPrecisionPolicy, clip_grad_norm_, fully_shard
 
 everywhere = pytest.mark.backends("shm", "c10d", "double-nccl")
 
@@ -103,59 +103,29 @@ def test_every_rank_is_told_which_setting_differs(rank, world):
         assert_a_new_model_trains()
 
 
-class Pair(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.text, self.vision = fully_shard(nn.Linear(4, 4)), fully_shard(nn.Linear(4, 4))
-        self.head = nn.Linear(4, 4)
-
-    def forward(self, x, order):
-        for name in order:
-            x = getattr(self, name)(x)
-        return self.head(x)
-
-
-@everywhere
-@pytest.mark.parametrize("warm", [False, True], ids=["first step", "later step"])
-@on_ranks(2)
-def test_every_rank_is_told_where_each_was_when_they_diverge(rank, world, warm):
-    both = ["text", "vision"]
-    for other in (both[::-1], ["vision"], ["text"]):
-        model = fully_shard(Pair())
-        for _ in range(2 * warm):
-            model(torch.ones(4), both).sum().backward()
-        with pytest.raises(RuntimeError, match=r"rank 0 is at .* rank 1 is at ") as caught:
-            model(torch.ones(4), other if rank else both).sum().backward()
-        assert "text" in str(caught.value) and "vision" in str(caught.value)
-        assert_a_new_model_trains()
-
-
 @everywhere
 @on_ranks(2)
-def test_ranks_that_differ_in_sync_or_evaluation_are_told(rank, world):
-    model = fully_shard(nn.Linear(4, 4))
-    model.set_requires_gradient_sync(rank == 0)
-    with pytest.raises(RuntimeError, match=r"0 is at the gradient reduction .* 1 is at the gather"):
-        step(model)
-        step(model)
-    model = fully_shard(nn.Linear(4, 4))
-    with pytest.raises(RuntimeError, match=r"0 is at the gather .* 1 is at the gradient reduction"):
-        with torch.no_grad():
-            model(torch.ones(4)) if rank == 0 else None
-        step(model)
+def test_every_rank_is_told_where_each_was_if_one_needs_them_all(rank, world):
+    model = blocks(2, 2)
+    step(model)
+    with pytest.raises(RuntimeError, match=r"rank 0 is at the all-reduce .* 1 is at the gather"):
+        step(model) if rank else clip_grad_norm_(model.parameters(), 1.0)
+    assert_a_new_model_trains()
 
 
 @everywhere
 @on_ranks(2)
 def test_twin_models_are_told_apart_in_whatever_order_their_blocks_were_sharded(rank, world):
+    torch.manual_seed(0)
     twins = [nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2)]
+    want = twins[rank](torch.ones(4))
     inner = [block for twin in twins for block in twin]
     for module in (*inner[:: 1 - 2 * rank], *twins):
         fully_shard(module)
-    with pytest.raises(RuntimeError, match=r"\(model 1\).*\(model 2\)"):
-        step(twins[rank])
-    step(twins[1])
-    assert_shard_of(twins[1][1].bias.grad, torch.full((4,), 2.0))
+    assert_same(twins[rank](torch.ones(4)), want)
+    step(twins[rank])
+    for twin in twins:
+        assert_shard_of(twin[1].bias.grad, torch.ones(4))
 
 
 def leave(*_):

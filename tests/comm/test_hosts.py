@@ -1,4 +1,4 @@
-"""Ranks that share no memory: headers are predicted, and questions go over private Gloo groups."""
+"""Ranks that share no memory: they follow schedules, and their votes go over private Gloo groups."""
 
 import datetime
 import os
@@ -74,16 +74,24 @@ def watch_exchanges():
 # ---- Training
 
 
+VOTE = _C.HEADER_LANE, True
+
+
 @on_ranks(2)
-def test_a_steady_step_asks_nothing(rank, world, backend):
+def test_a_steady_step_votes_only_where_its_two_passes_begin_and_end(rank, world, backend):
     seen = watch_exchanges()
     twins = net(rank, world)
-    twins.train(steps=3)
-    assert (_C.HEADER_LANE, True) in seen
-    seen.clear()
-    twins.train(steps=2)
-    # CPU ranks add the terms themselves, and wait to learn their dtypes.
-    assert set(seen) == {(_C.GRADIENT_LANE, backend.device == "cpu")}
+    for _ in range(2):
+        twins.train(steps=1)
+        assert seen.count(VOTE) > 4
+        twins.train(steps=5)
+        seen.clear()
+        twins.train(steps=1)
+        # CPU ranks add the terms themselves, and wait to learn their dtypes.
+        assert set(seen) == {VOTE, (_C.GRADIENT_LANE, backend.device == "cpu")}
+        assert seen.count(VOTE) == 4
+        twins.train(lambda model, r, index: in_order(r)(model, r, index), steps=1)
+        seen.clear()
 
 
 def without_a_root(rank, world):
@@ -111,17 +119,23 @@ def two_models_layer_by_layer(rank, world):
 
 @on_the_cpu
 @pytest.mark.parametrize(
-    "build", [without_a_root, after_a_trial_on_one_rank, two_models_layer_by_layer]
+    "build, votes",
+    [(without_a_root, 3), (after_a_trial_on_one_rank, 4), (two_models_layer_by_layer, 3)],
 )
 @on_ranks(2)
-def test_nor_does_a_step_of_several_models(rank, world, build):
+def test_nor_does_a_step_of_several_models_vote_more(rank, world, build, votes):
     seen = watch_exchanges()
     model = build(rank, world)
-    for step in range(5):
+    for step in range(6):
         seen.clear()
         batch_loss(model, rank, step).backward()
         clip_grad_norm_([p for name, p in model.named_parameters() if "blocks" in name], 1.0)
-    assert set(seen) == {(_C.GRADIENT_LANE, True)}
+    assert seen.count(VOTE) == votes
+    for step in range(5):
+        seen.clear()
+        with torch.no_grad():
+            batch_loss(model, rank, step)
+    assert seen.count(VOTE) == votes - 2
 
 
 @on_the_cpu
@@ -262,14 +276,6 @@ def test_an_interface_that_gloo_cannot_use_names_the_setting(rank, world):
         net(rank, world).backward()
 
 
-@on_ranks(2)
-def test_other_units_in_the_first_step_are_named_on_every_rank(rank, world):
-    twins = net(rank, world)
-    with pytest.raises(RuntimeError, match=r"rank 0 is at .*blocks.0.* rank 1 is at .*blocks.1"):
-        twins.model(batch(rank, 0), order=(rank,))
-    twins.train(steps=2)
-
-
 @on_the_cpu
 @on_ranks(2, 3, 5)
 def test_every_rank_gets_all_headers_in_order(rank, world):
@@ -280,21 +286,12 @@ def test_every_rank_gets_all_headers_in_order(rank, world):
         assert list(headers) == sorted([*range(world)] * size)
 
 
-# ---- One rank departs from the history
-
-
-def swap_two_units(twins):
-    return in_order(1, 0, 2)(twins.model, twins.rank, 9).backward()
+# ---- One rank cannot keep to the schedule
 
 
 def change_a_setting(twins):
-    twins.model.blocks[2].set_gradient_divide_factor(7.0)
+    twins.model.blocks[2].rare.requires_grad_(False)
     batch_loss(twins.model, twins.rank, 9).backward()
-
-
-def skip_the_backward(twins):
-    batch_loss(twins.model, twins.rank, 9)
-    batch_loss(twins.model, twins.rank, 9)
 
 
 def stall(twins):
@@ -310,7 +307,7 @@ def errors_after(departure, timeout):
 
     def train(rank, world):
         twins = net(rank, world)
-        twins.train(steps=3)
+        twins.train(steps=4)
         dist.barrier()
         # Rank 1 gives up first, or the other's second try would answer its question.
         seconds = timeout + (rank == 0 and not backends.gpu)
@@ -332,31 +329,22 @@ def errors_after(departure, timeout):
 
 
 @on_the_cpu
-@pytest.mark.parametrize(
-    ("departure", "place"),
-    [
-        (swap_two_units, "blocks.[12]: gather for forward"),
-        pytest.param(change_a_setting, "blocks.2: gather for forward", marks=pytest.mark.slow),
-        pytest.param(skip_the_backward, "Net: gather for forward", marks=pytest.mark.slow),
-    ],
-    ids=["units", "setting", "backward"],
-)
-def test_a_rank_that_departs_names_its_unit_and_no_rank_goes_on(departure, place):
-    follower, departer = errors_after(departure, timeout=2)
-    assert re.match(f"{place}: no answer from the other ranks", departer), departer
+def test_a_rank_with_other_settings_names_its_unit_and_no_rank_goes_on():
+    follower, departer = errors_after(change_a_setting, timeout=2)
+    assert re.match("blocks.2: gather for forward: no answer from the other", departer), departer
     assert re.match(r"blocks.\d: gather for .*timed out", follower), follower
 
 
 @on_the_cpu
 def test_a_stalled_rank_ends_the_step_by_the_timeout():
     error, _ = errors_after(stall, timeout=1)
-    assert re.match(r"Net: gather for forward: timed out.*timeout.*rank 1", error), error
+    assert re.match(r"Net: gather for forward: no answer.*timed out.*timeout.*rank 1", error), error
 
 
 @on_the_cpu
 def test_a_killed_rank_ends_the_step_at_once():
     error, _ = errors_after(die, timeout=600)
-    assert re.match(r"Net: gather for forward: the exchange with rank 1 failed", error), error
+    assert re.match(r"Net: gather for forward: .* the exchange with rank 1 failed", error), error
 
 
 @on_the_cpu
@@ -374,7 +362,7 @@ def test_letting_go_of_a_group_does_not_wait_for_an_absent_rank(rank, world):
 
 @pytest.mark.backends("double-hosts")
 def test_on_gpus_a_departure_ends_the_job_and_names_a_unit(capfd):
-    assert errors_after(swap_two_units, timeout=2) == [None, None]
+    assert errors_after(change_a_setting, timeout=2) == [None, None]
     errors = capfd.readouterr().err
     assert re.search(r"fsdpc: rank 0: blocks.\d: gather for forward: ", errors), errors
     assert re.search(r"blocks.\d: gather for forward: no answer from the other ranks", errors)

@@ -130,9 +130,7 @@ def test_ranks_generate_on_their_own_while_the_model_is_kept_whole(rank, world):
 
 
 @on_ranks(2, pg_timeout=20)
-def test_a_rank_that_stops_early_and_trains_on_is_told_so(rank, world):
-    model = language_twins(rank, world).model
-    model.generate(tokens_of(rank, 50), 2)
-    with pytest.raises(RuntimeError, match=r"blocks\.1"):
-        model.generate(tokens_of(rank, 50), 2 * rank)
-        next_token_loss(model, rank, 0).backward()
+def test_a_rank_that_stops_early_and_trains_on_serves_the_others(rank, world):
+    twins = language_twins(rank, world)
+    assert_generated(twins, twins.model.generate(tokens_of(rank, 50), 2 * rank), 2 * rank)
+    twins.train(next_token_loss, steps=1)

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import Twins, batch_loss
+from oracle import Twins, assert_same, batch, batch_loss, score
 from ranks import on_ranks
 from torch.distributed.device_mesh import DeviceMesh
-from toys import Stack, mlp
+from toys import Experts, Stack, mlp
 
 from fsdpc import fully_shard
 
@@ -59,21 +59,31 @@ def test_what_one_rank_builds_does_not_keep_later_or_earlier_models_from_trainin
 
 @on_ranks(2)
 def test_twins_are_still_told_apart_after_one_rank_has_built_what_is_not_their_like(rank, world):
-    alone, twins = dist.new_group([1]), [sharded_stack()]
+    alone, twins = dist.new_group([1]), [Twins(Stack, rank, world).shard(*Stack.UNITS)]
     for name, build in EXTRAS.items():
         if rank == 1 and name != "a twin":
-            build(twins[0], alone)
-    twins.append(sharded_stack())
-    with pytest.raises(RuntimeError, match=r"rank 0 .*\(model 1\), rank 1 .*\(model 2\)"):
-        batch_loss(twins[rank], rank, 0)
+            build(twins[0].model, alone)
+    twins.append(Twins(Stack, rank, world).shard(*Stack.UNITS))
+    twins[1].train(steps=1)
+    want = batch_loss(twins[rank].oracle.replica(rank), rank, 0)
+    assert_same(batch_loss(twins[rank].model, rank, 0), want)
+
+
+@on_ranks(2)
+def test_a_rank_with_a_spare_twin_serves_from_the_one_in_use(rank, world):
+    spares = [Twins(Experts, rank, world).shard("experts.0", "") for _ in range(rank)]
+    for p in (p for spare in spares for p in spare.model.parameters()):
+        p.detach().to_local().zero_()
+    twins = Twins(Experts, rank, world).shard("experts.0", "")
+    twins.train(lambda model, r, index: score(model(batch(r, index), [r])), steps=1)
 
 
 @on_ranks(2)
 def test_ranks_in_models_that_differ_only_further_down_are_told_where(rank, world):
-    models = [Stack(), Stack()]
-    models[1].second = mlp(hidden=7)
-    for model in models:
-        for name in Stack.UNITS:
-            fully_shard(model.get_submodule(name))
+    model = Stack()
+    if rank == 1:
+        model.second = mlp(hidden=7)
+    for name in Stack.UNITS:
+        fully_shard(model.get_submodule(name))
     with pytest.raises(RuntimeError, match=r"in different models: the shape of second\.0\.bias"):
-        batch_loss(models[rank], rank, 0)
+        batch_loss(model, rank, 0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import mesh_of
-from oracle import FP32_ROUNDING, CloseTwins, added, assert_same, batch, score, whole_of
+from oracle import FP32_ROUNDING, Descent, Twins, added, assert_same, batch, score, shard_of
 from ranks import on_ranks, run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -102,7 +102,7 @@ def build(dice, rank, world):
             model.main.blocks[frozen].requires_grad_(False)
         return model
 
-    twins = CloseTwins(pair, rank, world)
+    twins = Twins(pair, rank, world)
     for name in "tower", "main":
         for unit in (*(f"{name}.{unit}" for unit in Routed.UNITS), name):
             reshard = dice.choice([None, None, True, False, *[2] * (shards == 4)])
@@ -141,9 +141,19 @@ def train(twins, setup, work, step):
             model.zero_grad()  # by now, another rank may be in its last backward
         loss.backward()
     dist.barrier()
-    for name, gradient in expected_gradients(twins, work, step).items():
-        twins.oracle.model.get_parameter(name).grad = gradient
-    twins.check_gradients(2 * FP32_ROUNDING)
+    found = []
+    for name, whole in expected_gradients(twins, work, step).items():
+        shard = twins.shards[name]
+        twins.oracle.model.get_parameter(name).grad = whole
+        assert (shard.grad is None) == (whole is None), f"{name} in step {step}"
+        if whole is not None:
+            mesh, got = shard.device_mesh, shard.grad.to_local()
+            want = shard_of(whole, mesh.get_local_rank("s"), mesh["s"].size()).to(got.device)
+            error = (got - want).abs()
+            assert (error <= 2 * FP32_ROUNDING * whole.abs().max().item()).all(), (name, step)
+            found.append(got.to("cpu", copy=True))
+            got.copy_(want)  # so that the weights stay the oracle's, bit for bit
+    return found
 
 
 def evaluate(twins, work):
@@ -157,7 +167,7 @@ def evaluate(twins, work):
 def run(rank, world, seed):
     dice = random.Random(seed)
     twins, setup = build(dice, rank, world)
-    runs = collections.Counter()
+    runs, found = collections.Counter(), []
     for name, shard in twins.shards.items() if setup.hooks else ():
         if shard.requires_grad:
             shard.register_post_accumulate_grad_hook(lambda _, name=name: runs.update([name]))
@@ -172,11 +182,12 @@ def run(rank, world, seed):
             evaluate(twins, work)
             continue
         runs.clear()
-        train(twins, setup, [[PLAIN]] * world if kind == "p" else work, step)
+        found += train(twins, setup, [[PLAIN]] * world if kind == "p" else work, step)
         reduced = [name for name, shard in twins.shards.items() if shard.grad is not None]
-        assert runs == dict.fromkeys(reduced * setup.hooks, 1)
-        twins.step()
-    return [whole_of(shard).cpu() for shard in twins.shards.values()]
+        assert runs == dict.fromkeys(reduced * setup.hooks, 1), step
+        for parameters in twins.shards.values(), twins.oracle.model.parameters():
+            Descent(parameters).step()
+    return found
 
 
 @pytest.mark.parametrize("seed", range(12))

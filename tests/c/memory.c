@@ -141,7 +141,7 @@ static void changing_a_bucket(test_rank *self) {
 // Rank 0 may fail while the ranks tell each other what differs. Then it tries to go on.
 static void disagreeing(test_rank *self) {
     fsdpc_error error = {0};
-    block b = {self, "b", specs, 2, .divisor = 1 + self->rank};
+    block b = {self, "b", specs, 2, .policy = {.reduce = self->rank ? FSDPC_F64 : FSDPC_F32}};
     OK(block_shard(&b, &error));
     arm(self);
     fsdpc_status status = block_gather(&b, &error);

@@ -202,7 +202,9 @@ static void a_rank_at_another_unit_asks_and_launches_nothing(test_rank *self, bl
 static void so_does_one_whose_settings_changed(test_rank *self, block *a, block *b) {
     fsdpc_error error = {0};
     begin_a_pass(self, a);
-    OK(fsdpc_bucket_set_divisor(&b->bucket, self->rank == 1 ? 5 : b->divisor, &error));
+    fsdpc_spec changed[] = {specs[0], specs[1]};
+    changed[1].trainable = self->rank != 1;
+    OK(fsdpc_bucket_plan(&b->bucket, changed, 2, &error));
     depart_alone(self, b, b, "b: gather for forward: no answer from the other ranks");
 }
 

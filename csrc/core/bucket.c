@@ -223,7 +223,7 @@ void fsdpc_bucket_outdate(fsdpc_bucket *bucket) {
 fsdpc_status fsdpc_bucket_release_to_neighbours(fsdpc_bucket *bucket, const void *gathered,
                                                 fsdpc_error *error) {
     fsdpc_bucket *neighbours = bucket->neighbours;
-    bool shares = neighbours && bucket->gathered && !bucket->comm->is_upset;
+    bool shares = neighbours && bucket->gathered && !bucket->comm->unease;
     bucket->shared_at = bucket->comm->upsets;
     FSDPC_TRY(fsdpc_bucket_release(bucket, error));
     if (!shares)

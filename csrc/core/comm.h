@@ -20,7 +20,7 @@ typedef struct fsdpc_comm {
     // The rest is vote.h's.
     uint64_t sequence; // collectives granted so far
     bool out_of_step;  // some rank has launched what another never will
-    bool refused;      // the last vote has failed
+    bool refused;      // the last vote has failed, or the launch that it granted
     struct fsdpc_ballot *ballots;
     fsdpc_schedule schedule; // across hosts
     atomic_bool has_lost;    // a bucket that it may name; any thread may say so
@@ -28,9 +28,9 @@ typedef struct fsdpc_comm {
     uint64_t unchecked;      // a hash of the optimizer's steps, in the launches since the last vote
     uint32_t news;           // what this rank will tell the others in the next one
     bool reducing;           // a reduction has been granted since the last backward ended
-    // The votes which have shown that ranks want different things, and whether any has since then.
+    // The votes which have shown that ranks want different things, and the steps still swayed.
     uint64_t upsets;
-    bool is_upset;
+    int unease;
 } fsdpc_comm;
 
 // All-gathers `bytes` of host memory per rank.

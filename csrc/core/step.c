@@ -568,9 +568,17 @@ static int count_turns(const fsdpc_model *model) {
     return count;
 }
 
+static bool is_partial(const fsdpc_bucket *bucket) {
+    return bucket->replicas && !bucket->passes_on;
+}
+
 // Gives a reduction its turn: that of the unit's bucket before, or a new one.
 static fsdpc_status make_room(fsdpc_flying *it, fsdpc_event *event) {
     fsdpc_model *model = it->unit->model;
+    // The rank that asked for these may have ended them at a fence which this one did not pass.
+    while (it->member->reducer->subject.phase == FSDPC_IN_SYNC && model->first.count &&
+           is_partial(model->first.at[0].member->reducer))
+        FSDPC_TRY(retire(model, event));
     const fsdpc_flying *last = model->first.count ? &model->first.at[model->first.count - 1] : NULL;
     if (last && last->unit == it->unit &&
         last->member->reducer->subject.part < it->member->reducer->subject.part) {
@@ -594,8 +602,10 @@ static fsdpc_status launch_reduction(fsdpc_flying it, fsdpc_share share, bool is
     FSDPC_TRY(event->host->start_reduction(member, share));
     FSDPC_TRY(heed(it, member->reducer, event));
     FSDPC_TRY(take_off(it, event));
-    if (is_reducing(member))
+    if (member->reducer->reduction.plan)
         APPEND(it.unit->model->first, it, event);
+    else if (is_reducing(member))
+        APPEND(it.unit->model->second, it, event);
     return FSDPC_OK;
 }
 

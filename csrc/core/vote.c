@@ -98,7 +98,7 @@ static tally count(fsdpc_comm *comm) {
     }
     if (!t.even || t.flags & FSDPC_STRAYED) {
         comm->upsets++;
-        comm->is_upset = true;
+        comm->unease = 2; // this step, and the next, in which each rank prefetches by its own order
     }
     return t;
 }
@@ -117,8 +117,9 @@ static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_reque
     bool is_mine = !dissent || fsdpc_same_job(winner, mine);
     turn->errand = *winner;
     if (winner->operation == FSDPC_FENCE) {
+        if (t.even && winner->phase == FSDPC_IN_SYNC && comm->reducing && comm->unease)
+            comm->unease--;
         comm->reducing &= winner->phase < FSDPC_IN_PARTIAL;
-        comm->is_upset &= !(t.even && winner->phase != FSDPC_IN_FORWARD);
     } else if (!dissent) {
         FSDPC_TRY(fsdpc_check_bucket(comm, turn->subject, all, error));
         grant(comm, turn->subject, winner);
@@ -212,6 +213,7 @@ fsdpc_status fsdpc_settle(fsdpc_comm *comm, fsdpc_status launch) {
     if (launch == FSDPC_NO_MEMORY || launch == FSDPC_NO_DEVICE_MEMORY ||
         launch == FSDPC_UNSUPPORTED || launch == FSDPC_DECLINED) {
         comm->sequence--;
+        comm->refused = true; // the others may be in the collective, so no fence must wait for them
         fsdpc_schedule_clear(&comm->schedule); // so that this rank asks before it launches again
     } else if (launch != FSDPC_OK) {
         comm->out_of_step = true;

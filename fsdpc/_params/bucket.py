@@ -119,6 +119,7 @@ class Bucket(_C.Member):
 
     def _doubt_all(self) -> None:
         self.doubts = {"scalars", "replicas"} if self.is_replicated else {"scalars"}
+        self.unified_ahead: tuple[int, list[int]] | None = None
 
     def doubt(self) -> None:
         """The shards have values that each rank has come by on its own."""

@@ -6,13 +6,39 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
+from fsdpc import _compat
 from fsdpc._comm.comm import Comm
 from fsdpc._params.bucket import Bucket
 from fsdpc._params.wholes import bits
 
 
-def unify(bucket: Bucket, training: bool) -> bool:
+def must_unify(bucket: Bucket, training: bool) -> bool:
+    """Whether `unify` would communicate, if the shards are in place."""
+    if not bucket.doubts or _was_unified(bucket):
+        return False
+    if training and "replicas" in bucket.doubts:
+        return True
+    has_scalars = any(local.ndim == 0 for local in bucket.shards.locals())
+    return has_scalars and "scalars" in bucket.doubts and bucket.comm.world > 1
+
+
+def _state_of(bucket: Bucket) -> tuple[int, list[int]]:
+    return bucket.unit().steps, [*map(_compat.version, bucket.shards.locals())]
+
+
+def _was_unified(bucket: Bucket) -> bool:
+    """Ahead of its use. Until it trains, a write to a local tensor may still be initialising it."""
+    if bucket.unified_ahead is None:
+        return False
+    (steps, versions), now = bucket.unified_ahead, _state_of(bucket)
+    return steps != now[0] or versions == now[1]
+
+
+def unify(bucket: Bucket, training: bool, ahead: bool = False) -> bool:
     """Collective. Returns whether that is done. One replica may evaluate without the others."""
+    if _was_unified(bucket):
+        bucket.doubts.clear()
+    bucket.unified_ahead = None
     if not bucket.doubts or (bucket.doubts == {"replicas"} and not training):
         return not bucket.doubts
     with bucket.front.aside():
@@ -31,6 +57,9 @@ def unify(bucket: Bucket, training: bool) -> bool:
     if training and bucket.replicas is not None:
         _broadcast(pairs, bucket.replicas, bucket)
         bucket.doubts.remove("replicas")
+    if ahead and not bucket.doubts:
+        bucket.doubt()
+        bucket.unified_ahead = _state_of(bucket)
     return not bucket.doubts
 
 

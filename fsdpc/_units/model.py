@@ -11,7 +11,7 @@ import torch
 
 from fsdpc import _C, _compat
 from fsdpc._compat import transforms
-from fsdpc._params.replicas import unify
+from fsdpc._units.meeting import meet
 from fsdpc._units.roots import place_of, roots_beside
 from fsdpc._units.strays import average_strays, expect_strays
 from fsdpc._units.tree import arrange
@@ -102,14 +102,8 @@ class Model(_C.Model):
             self.optimizer_event = None
 
     def meet(self) -> None:
-        """Collective. Does now what cannot wait until a unit runs, which may be on some ranks."""
         if self.may_differ:
-            units = [unit for unit in self.units if not unit.is_suspended]
-            for bucket in (bucket for unit in units for bucket in unit.buckets):
-                if bucket.comm is self.units[0].buckets[0].comm:
-                    bucket.connect()
-            done = [unify(b, torch.is_grad_enabled()) for unit in units for b in unit.buckets]
-            self.may_differ = not all(done) or len(units) < len(self.units)
+            self.may_differ = not meet(self.units, self.all_units)
 
     def conclude(self) -> None:
         expect_strays(self.units[0])

@@ -102,6 +102,13 @@ def place_of(root: Unit) -> tuple[int, int]:
     return number.family[1] if isinstance(number, Number) else 0, number
 
 
+def identity_of(root: Unit) -> bytes:
+    """Equal on two ranks only if they are sure to mean one model."""
+    number = root.buckets[0].model_number
+    size = number.family[2] if isinstance(number, Number) else bytes(_SIZE.size)
+    return struct.pack(">II", *place_of(root)) + bytes(size)
+
+
 def _shards_of(root: Unit) -> Iterator[DTensor]:
     """Those that its modules hold now; a unit learns of `to_empty` only when it is used."""
     return (p for module in root.modules() for p in module.parameters() if isinstance(p, DTensor))

@@ -152,6 +152,25 @@ def test_all_may_read_a_whole_weight_after_different_units(rank, world):
     twins.train(picking(lambda r: [0, 1, 2][r:]), steps=2)
 
 
+@on_the_cpu
+@on_ranks(2)
+def test_replicas_that_begin_in_different_models_get_each_ones_own_values(rank, world):
+    def layers_of(seed):
+        torch.manual_seed(seed)
+        return [nn.Linear(8, 8) for _ in range(4)]
+
+    layers, first, mesh = layers_of(rank), layers_of(0), mesh_of(replicas=2, shards=1)
+    for layer in layers:
+        fsdpc.fully_shard(layer, mesh=mesh)
+    for picks in (0, 1), (1, 2), (3, 3):
+        if picks[0] == 3:  # it is only now initialised
+            layers[3].weight.detach().to_local().fill_(rank)
+            first[3].weight.detach().zero_()
+        output = layers[picks[rank]](batch(rank, 0))
+        assert_same(output, first[picks[rank]](batch(rank, 0)))
+        output.sum().backward()
+
+
 @pytest.mark.backends("shm")
 @on_ranks(4)
 def test_replicas_may_share_a_host_for_some_rows_and_not_for_others(rank, world):

@@ -173,8 +173,6 @@ def run(rank, world, seed):
             shard.register_post_accumulate_grad_hook(lambda _, name=name: runs.update([name]))
     # Across hosts, it takes a few plain steps until the ranks follow a schedule.
     kinds = dice.choice(["uupppppuuj", "pppppupujpu"])
-    if not setup.one_root and setup.replicas > 1:
-        kinds = "j" + kinds  # the replicas of both models must meet once
     for step, kind in enumerate(kinds):
         counts = dice.choice([[1], [1], [2], [1, 2, 3]] if kind == "u" else [[1, 2, 3]])
         work = [[setup.routes(dice) for _ in range(dice.choice(counts))] for _ in range(world)]

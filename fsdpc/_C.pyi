@@ -30,7 +30,8 @@ _Place: TypeAlias = tuple[dict[str, Any], str, Callable[[Any], None] | None, int
 OUT_OF_STEP: str
 
 SETUP_LANE: int
-HEADER_LANE: int
+VOTE_LANE: int
+DTYPE_LANE: int
 GRADIENT_LANE: int
 
 PATTERN_ALL_GATHER: int

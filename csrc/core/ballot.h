@@ -5,12 +5,12 @@
 #include "core/comm.h"
 
 enum {
-    FSDPC_RIGID = 1,       // it cannot serve
-    FSDPC_CONFIRMS = 2,    // this is the second round
-    FSDPC_LACKS = 4,       // in which it has no such bucket
-    FSDPC_STRAYED = 8,     // it has served a scheduled launch
+    FSDPC_RIGID = 1,        // it cannot serve
+    FSDPC_CONFIRMS = 2,     // this is the second round
+    FSDPC_LACKS = 4,        // in which it has no such bucket
+    FSDPC_STRAYED = 8,      // it has served a scheduled launch
     FSDPC_DROPPED_OUT = 16, // see fsdpc_drop_out
-    FSDPC_LOST = 32, // it has freed a bucket, which the others may still have
+    FSDPC_LOST = 32,        // it has freed a bucket, which the others may still have
 };
 
 typedef struct fsdpc_ballot {

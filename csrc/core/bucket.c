@@ -289,9 +289,11 @@ static fsdpc_status launch_reduction(fsdpc_bucket *bucket, fsdpc_error *error) {
     const fsdpc_plan *plan = bucket->plan;
     fsdpc_gradients *gradients = bucket->gradients;
     fsdpc_transport *transport = fsdpc_bucket_transport(bucket);
-    FSDPC_TRY(fsdpc_gradients_share(gradients, plan, bucket->comm,
-                                    transport->reads_dtypes || bucket->settings.listens,
-                                    bucket->counters.waited, error));
+    fsdpc_need need = transport->reads_dtypes    ? FSDPC_EVERY_RANK
+                      : bucket->settings.listens ? FSDPC_THIS_RANK
+                                                 : FSDPC_NOT_THIS_RANK;
+    FSDPC_TRY(
+        fsdpc_gradients_share(gradients, plan, bucket->comm, need, bucket->counters.waited, error));
     fsdpc_reduction job = {.plan = plan,
                            .gradients = gradients->entries,
                            .dtypes = gradients->dtypes,
@@ -322,7 +324,7 @@ static fsdpc_status send_or_keep(fsdpc_bucket *bucket, bool sync, fsdpc_error *e
     const char *name = bucket->subject.name;
     fsdpc_gradients *gradients = bucket->gradients;
     fsdpc_status status = FSDPC_OK;
-    // This can fail, so it comes before the header, after which the peers expect the dtypes.
+    // This can fail, so it comes before a vote of its own, after which the peers expect the dtypes.
     if (!sync || gradients->unsynced)
         status =
             fsdpc_gradients_accumulate(gradients, bucket->plan, bucket->comm->device, !sync, error);

@@ -20,17 +20,18 @@ fsdpc_status fsdpc_comm_exchange(fsdpc_comm *comm, const void *mine, void *all, 
                                  fsdpc_error *error) {
     if (comm->nearby)
         return comm->nearby->exchange(comm->nearby, mine, all, bytes, error);
-    return ask_host(comm, FSDPC_HEADER_LANE, mine, all, bytes, error);
+    return ask_host(comm, FSDPC_VOTE_LANE, mine, all, bytes, error);
 }
 
 fsdpc_status fsdpc_comm_share_dtypes(fsdpc_comm *comm, const uint8_t *mine, uint8_t *all, int count,
-                                     bool needed, fsdpc_error *error) {
+                                     fsdpc_need needed, fsdpc_error *error) {
     const fsdpc_host *host = &comm->host;
     if (comm->nearby)
         return fsdpc_comm_exchange(comm, mine, all, count, error);
     for (int r = 0; !needed && r < host->world; r++)
         memcpy(all + (int64_t)r * count, mine, (size_t)count);
-    return ask_host(comm, FSDPC_GRADIENT_LANE, mine, needed ? all : NULL, count, error);
+    fsdpc_lane lane = needed == FSDPC_EVERY_RANK ? FSDPC_DTYPE_LANE : FSDPC_GRADIENT_LANE;
+    return ask_host(comm, lane, mine, needed ? all : NULL, count, error);
 }
 
 fsdpc_status fsdpc_comm_all_reduce(fsdpc_comm *comm, void *data, fsdpc_dtype dtype, int64_t count,

@@ -14,7 +14,7 @@ typedef struct fsdpc_comm {
     fsdpc_transport *transport;
     fsdpc_transport *nearby; // one that has `exchange`, or NULL across hosts
     bool serves;             // the host says so if a step drives its buckets
-    bool always_votes; // even across hosts
+    bool always_votes;       // even across hosts
     double waited;           // seconds, in the host's exchanges
 
     // The rest is vote.h's.
@@ -24,7 +24,7 @@ typedef struct fsdpc_comm {
     struct fsdpc_ballot *ballots;
     fsdpc_schedule schedule; // across hosts
     atomic_bool has_lost;    // a bucket that it may name; any thread may say so
-    bool any_has_lost; // as a vote has shown, since the replicas were last told
+    bool any_has_lost;       // as a vote has shown, since the replicas were last told
     uint64_t unchecked;      // a hash of the optimizer's steps, in the launches since the last vote
     uint32_t news;           // what this rank will tell the others in the next one
     bool reducing;           // a reduction has been granted since the last backward ended
@@ -37,10 +37,13 @@ typedef struct fsdpc_comm {
 fsdpc_status fsdpc_comm_exchange(fsdpc_comm *, const void *mine, void *all, int64_t bytes,
                                  fsdpc_error *);
 
-// Fills `all` with each rank's gradient dtypes, `count` bytes each. Without `needed`, a rank may
+// Who needs to hear of the others' gradients.
+typedef enum fsdpc_need { FSDPC_NOT_THIS_RANK, FSDPC_THIS_RANK, FSDPC_EVERY_RANK } fsdpc_need;
+
+// Fills `all` with each rank's gradient dtypes, `count` bytes each. A rank without the need may
 // skip the wait for the answer, and then takes the others' to be like its own.
 fsdpc_status fsdpc_comm_share_dtypes(fsdpc_comm *, const uint8_t *mine, uint8_t *all, int count,
-                                     bool needed, fsdpc_error *);
+                                     fsdpc_need, fsdpc_error *);
 
 // Sums `count` values over the ranks, in place.
 fsdpc_status fsdpc_comm_all_reduce(fsdpc_comm *, void *data, fsdpc_dtype, int64_t count,

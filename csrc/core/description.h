@@ -1,4 +1,4 @@
-// What ranks must agree on about a bucket, as text. Its hash travels in every header; the text
+// What ranks must agree on about a bucket, as text. Its hash travels in every ballot; the text
 // itself travels only after a mismatch, to say what differs.
 #pragma once
 

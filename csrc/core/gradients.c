@@ -137,15 +137,15 @@ void fsdpc_gradients_drop_one(fsdpc_gradients *self, int index) {
 }
 
 fsdpc_status fsdpc_gradients_share(fsdpc_gradients *self, const fsdpc_plan *plan, fsdpc_comm *comm,
-                                   bool with_dtypes, double waited, fsdpc_error *error) {
+                                   fsdpc_need needed, double waited, fsdpc_error *error) {
     int64_t bytes = plan->count + (int64_t)sizeof waited + 1;
     uint8_t *mine = self->dtypes + plan->world * bytes;
     memcpy(mine + plan->count, &waited, sizeof waited);
     mine[bytes - 1] = self->more;
-    bool needed = with_dtypes;
     for (int i = 0; i < plan->count; i++) {
         mine[i] = (uint8_t)self->entries[i].dtype;
-        needed |= self->entries[i].expected && !mine[i];
+        if (!needed && self->entries[i].expected && !mine[i])
+            needed = FSDPC_THIS_RANK;
     }
     FSDPC_TRY(fsdpc_comm_share_dtypes(comm, mine, self->dtypes, (int)bytes, needed, error));
     self->knows_waits = needed || comm->nearby;

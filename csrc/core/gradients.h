@@ -47,10 +47,10 @@ fsdpc_status fsdpc_gradients_accumulate(fsdpc_gradients *, const fsdpc_plan *, c
 void fsdpc_gradients_drop_unsynced(fsdpc_gradients *);
 void fsdpc_gradients_drop_one(fsdpc_gradients *, int index);
 
-// Collective. Learns which parameters have a gradient on some rank and, if asked, in which dtypes.
+// Collective. Learns which parameters have a gradient on some rank and, if needed, in which dtypes.
 // The ranks also tell each other how long they have `waited`, which shows the slowest.
-fsdpc_status fsdpc_gradients_share(fsdpc_gradients *, const fsdpc_plan *, fsdpc_comm *,
-                                   bool with_dtypes, double waited, fsdpc_error *);
+fsdpc_status fsdpc_gradients_share(fsdpc_gradients *, const fsdpc_plan *, fsdpc_comm *, fsdpc_need,
+                                   double waited, fsdpc_error *);
 
 // Gives each of those a place for its result: `earlier[i]` if that has a dtype, or else in
 // `*fresh`. `earlier` may be NULL.

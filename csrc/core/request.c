@@ -7,7 +7,9 @@ fsdpc_request fsdpc_request_for(const fsdpc_subject *subject, fsdpc_operation op
     const fsdpc_family *family = &subject->family;
     bool is_fence = operation == FSDPC_FENCE;
     return (fsdpc_request){.unit = fsdpc_hash(subject->name),
-                           .signature = is_fence ? 0 : fsdpc_is_gather(operation) ? subject->gather_signature : subject->signature,
+                           .signature = is_fence                     ? 0
+                                        : fsdpc_is_gather(operation) ? subject->gather_signature
+                                                                     : subject->signature,
                            .family = family->signature,
                            .family_size = family->size ? *family->size : 0,
                            .model = subject->model,

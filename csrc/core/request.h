@@ -37,11 +37,11 @@ typedef struct fsdpc_family {
 // What a collective is about.
 typedef struct fsdpc_subject {
     const char *name;
-    uint32_t model;          // tells apart models whose units have the same names
-    const char *description; // see description.h
-    uint64_t signature;      // its hash
+    uint32_t model;            // tells apart models whose units have the same names
+    const char *description;   // see description.h
+    uint64_t signature;        // its hash
     uint64_t gather_signature; // the same, without the divide factor
-    uint32_t units;          // how many its model has, which may explain a mismatch
+    uint32_t units;            // how many its model has, which may explain a mismatch
     // Optional. `model` then counts within it, and binds only ranks whose families are of one size.
     fsdpc_family family;
     // The unit's number in its model, the bucket's in its unit, and the optimizer's steps on it.

@@ -9,8 +9,9 @@
 // The ways by which the host can all-gather bytes. Messages keep their order within a lane.
 typedef enum fsdpc_lane {
     FSDPC_SETUP_LANE, // the user's process group, by which the ranks find each other
-    FSDPC_HEADER_LANE,
-    FSDPC_GRADIENT_LANE,
+    FSDPC_VOTE_LANE,
+    FSDPC_DTYPE_LANE,    // every rank waits for the answer, as in a vote
+    FSDPC_GRADIENT_LANE, // only some do
 } fsdpc_lane;
 
 // What the program that embeds the core lends to a transport.

@@ -93,7 +93,7 @@ static void destroy(PyObject *object) {
 
 // ---- Connecting
 
-// Across several ranks, shared memory carries headers whatever the device; on the CPU it can also
+// Across several ranks, shared memory carries ballots whatever the device; on the CPU it can also
 // carry the buckets.
 static fsdpc_status open_nearby(fsdpc_comm *comm, fsdpc_error *error) {
     if (comm->nearby)

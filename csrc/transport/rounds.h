@@ -34,7 +34,7 @@ char *fsdpc_rounds_outbox(const fsdpc_rounds *);
 
 // Publishes the outbox and waits for every peer's. Ends early for a timeout, a peer that is gone,
 // or an interrupt from the host. `topic` says what kind of data the outbox holds. If the ranks'
-// topics differ, all fail, so none ever takes a peer's header for its payload.
+// topics differ, all fail, so none ever takes a peer's ballot for its payload.
 fsdpc_status fsdpc_rounds_meet(fsdpc_rounds *, int64_t topic, fsdpc_error *);
 
 // What a rank published at the last meeting. It stays valid until this rank's next one.

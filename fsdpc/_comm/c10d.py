@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from fsdpc import _C
 from fsdpc._comm.control import Lane, open_lanes
+from fsdpc._comm.wires import Wires
 from fsdpc._compat import groups
 
 Wait = Callable[[], object]
@@ -34,7 +35,8 @@ class Peers:
         self.is_pretended = backend in ("fake", "threaded")
         self._group = None if group is None else weakref.ref(group)
         self._pid = os.getpid()
-        self._lanes: dict[int, Lane] = {}
+        self._wires: Wires | None = None
+        self._lane: Lane | None = None
         groups.pause_at_exit()
 
     @property
@@ -54,47 +56,40 @@ class Peers:
     def open_lanes(self) -> None:
         """Collective. Ranks that share no memory need ways to talk that no payload can block."""
         if not self.is_pretended and dist.is_gloo_available():
-            numbers = (_C.HEADER_LANE, _C.GRADIENT_LANE)
             timeout = groups.timeout_of(self.group, self.device)
-            lanes = open_lanes(self.group, len(numbers), self.exchange_text, timeout)
-            self._lanes = dict(zip(numbers, lanes, strict=True))
+            self._wires, self._lane = open_lanes(self.group, self.exchange_text, timeout)
 
     def exchange_text(self, mine: str) -> list[str]:
         """Every rank's short text, in order, by the user's group."""
         texts = self.exchange(_C.SETUP_LANE, mine.encode().ljust(_TEXT_BYTES), True).decode()
         return [texts[i : i + _TEXT_BYTES].strip() for i in range(0, len(texts), _TEXT_BYTES)]
 
-    @groups.unobserved()
     def exchange(self, lane: int, mine: bytes, wait: bool) -> bytes:
         """Every rank's bytes, in order. Without `wait` it only takes part."""
         group = self.group
         if self.is_fake:  # whose other ranks always agree
             return mine * self.world
+        if self._wires is not None and lane in (_C.VOTE_LANE, _C.DTYPE_LANE):
+            return self._wires.all_gather(lane, mine, self.timeout)
+        return self._exchange_tensors(group, lane, mine, wait)
+
+    @groups.unobserved()
+    def _exchange_tensors(
+        self, group: dist.ProcessGroup, lane: int, mine: bytes, wait: bool
+    ) -> bytes:
         sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
-        if lane not in self._lanes:
+        if self._lane is None or lane == _C.SETUP_LANE:
             sent = sent.to(groups.exchange_device(group, self.device))
             received = sent.new_zeros((self.world, len(mine)))
             dist.all_gather(list(received), sent, group=group)
             return received.cpu().numpy().tobytes()
 
-        if lane == _C.HEADER_LANE:
-            return self._spread(self._lanes[lane], sent).numpy().tobytes()
         received = sent.new_zeros((self.world, len(mine)))
-        work = self._lanes[lane].start(sent, received, groups.timeout_of(group, self.device))
+        work = self._lane.start(sent, received, groups.timeout_of(group, self.device))
         if not wait:
             return b""
         _wait_all([work.wait])
         return received.numpy().tobytes()
-
-    def _spread(self, lane: Lane, sent: torch.Tensor) -> torch.Tensor:
-        """An all-gather in log2(world) rounds, where Gloo's own would go round a ring."""
-        rows = sent.repeat(self.world, 1)  # this rank's, then those of the ranks after it
-        for known in (1 << turn for turn in range((self.world - 1).bit_length())):
-            source, target = (self.rank + known) % self.world, (self.rank - known) % self.world
-            fresh = rows[known : 2 * known]
-            receiving, sending = lane.receive(fresh, source), lane.send(rows[: len(fresh)], target)
-            _wait_all(self.waits_for([(source, receiving), (target, sending)]))
-        return rows.roll(self.rank, 0)
 
     def waits_for(self, messages: list[tuple[int, dist.Work]]) -> list[Wait]:
         """Of messages, each with the rank at its other end, whom a failure names."""

@@ -1,9 +1,10 @@
-"""Private Gloo groups, by which ranks on several hosts talk while a payload is under way."""
+"""The ways by which ranks on several hosts talk while a payload is under way."""
 
 import collections
 import contextlib
 import ctypes
 import datetime
+import fcntl
 import ipaddress
 import os
 import resource
@@ -11,20 +12,23 @@ import secrets
 import socket
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from fsdpc._comm.wires import Wires
 from fsdpc._compat import groups
 
 # Gives every rank's text, in order.
 Exchange = Callable[[str], list[str]]
 
 _PASSING_DESCRIPTORS = 4  # for the store's file and for looking up addresses
+_SIOCGIFADDR = 0x8915
 
 
 class Lane:
-    """Carries small messages on the CPU, whatever the backend of the user's group."""
+    """A private Gloo group, for small all-gathers that go on while a rank does something else."""
 
     def __init__(
         self, group: dist.ProcessGroup, key: str, address: str, timeout: datetime.timedelta
@@ -33,10 +37,7 @@ class Lane:
         try:
             self._gloo = groups.private_gloo(group, key, address, timeout)
         except RuntimeError as error:
-            raise RuntimeError(
-                "ranks on several hosts compare their steps over Gloo, which cannot connect them; "
-                f"set GLOO_SOCKET_IFNAME to a network interface that joins the hosts ({error})"
-            ) from None
+            raise _unreachable(error) from None
         self._started: collections.deque[dist.Work] = collections.deque()
         weakref.finalize(self, _abandon_if_busy, self._gloo, self._started)  # also runs at exit
 
@@ -51,11 +52,12 @@ class Lane:
         self._started.append(groups.start_gloo_gather(self._gloo, list(received), sent, timeout))
         return self._started[-1]
 
-    def send(self, data: torch.Tensor, rank: int) -> dist.Work:
-        return self._gloo.send([data], rank, 0)
 
-    def receive(self, data: torch.Tensor, rank: int) -> dist.Work:
-        return self._gloo.recv([data], rank, 0)
+def _unreachable(error: Exception) -> RuntimeError:
+    return RuntimeError(
+        "ranks on several hosts compare their steps over TCP, and cannot connect; set "
+        f"GLOO_SOCKET_IFNAME to a network interface that joins the hosts ({error})"
+    )
 
 
 def _abandon_if_busy(gloo: object, started: collections.deque[dist.Work]) -> None:
@@ -65,20 +67,48 @@ def _abandon_if_busy(gloo: object, started: collections.deque[dist.Work]) -> Non
 
 
 def open_lanes(
-    group: dist.ProcessGroup, count: int, exchange: Exchange, timeout: datetime.timedelta
-) -> list[Lane]:
+    group: dist.ProcessGroup, exchange: Exchange, timeout: datetime.timedelta
+) -> tuple[Wires, Lane]:
     """Collective."""
-    _agree_on_descriptors(group, count, exchange)
+    _agree_on_descriptors(group, exchange)
     nonce = exchange(secrets.token_hex(16))[0]  # a store may outlive a restart of the job
     address = _own_address(group, exchange)
-    return [Lane(group, f"fsdpc/{nonce}/{i}", address, timeout) for i in range(count)]
+    lane = Lane(group, f"fsdpc/{nonce}", address, timeout)
+    names = dist.get_process_group_ranks(group)
+    try:
+        with _listen([address] if address else _addresses_of_gloo()) as listener:
+            return Wires(group.rank(), names, listener, exchange, timeout.total_seconds()), lane
+    except OSError as error:
+        raise _unreachable(error) from None
 
 
-def _agree_on_descriptors(group: dist.ProcessGroup, lanes: int, exchange: Exchange) -> None:
+def _listen(hosts: list[str]) -> socket.socket:
+    """At the first that this host has."""
+    for host in hosts:
+        with contextlib.suppress(OSError):
+            family, *_, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            return socket.create_server(place, family=family)
+    raise OSError(f"cannot listen at any of {hosts}")
+
+
+def _addresses_of_gloo() -> list[str]:
+    """Where that listens if it is given no address."""
+    name = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if not name:
+        return [socket.gethostname(), "localhost"]
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+        return [socket.inet_ntoa(answer[20:24])]
+    rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+    return [str(ipaddress.IPv6Address(int(row[0], 16))) for row in rows if row[-1] == name]
+
+
+def _agree_on_descriptors(group: dist.ProcessGroup, exchange: Exchange) -> None:
     """A rank that runs out of them inside Gloo cannot tell the others, who wait for it."""
     interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
     # Each has a socket for every peer, one that listens, a poller and both ends of a pipe.
-    needed = lanes * interfaces * (group.size() + 3) + _PASSING_DESCRIPTORS
+    wires = 2 * (group.size() - 1).bit_length()
+    needed = interfaces * (group.size() + 3) + wires + _PASSING_DESCRIPTORS
     free, limit = _free_descriptors(needed), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     answers = exchange("" if free == needed else f"{free} free of {limit}, and needs {needed}")
     for rank, answer in zip(dist.get_process_group_ranks(group), answers, strict=True):

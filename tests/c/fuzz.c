@@ -43,7 +43,7 @@ static void mangle(uint8_t *message, int64_t bytes) {
 static void tamper(int channel, uint8_t *message, int64_t bytes) {
     if (channel != lane_under_test)
         return;
-    if (channel == FSDPC_HEADER_LANE || below(4) == 0)
+    if (channel == FSDPC_VOTE_LANE || below(4) == 0)
         mangle(message, bytes);
     else // mostly dtypes that exist, so that many rows get as far as the sums
         message[below(bytes)] = (uint8_t)below(below(4) ? FSDPC_C128 : FSDPC_DTYPE_COUNT + 1);
@@ -96,8 +96,9 @@ static void any_two_texts_can_be_compared(void) {
 
 void test_fuzz(void) {
     for (int run = 0; run < 24; run++) {
-        lane_under_test = run % 3 ? FSDPC_HEADER_LANE : FSDPC_GRADIENT_LANE;
         test_carrier carrier = run % 2 ? ALL_TO_ALL : REDUCE_SCATTER;
+        fsdpc_lane dtypes = carrier == ALL_TO_ALL ? FSDPC_DTYPE_LANE : FSDPC_GRADIENT_LANE;
+        lane_under_test = run % 3 ? FSDPC_VOTE_LANE : dtypes;
         run_ranks((test_setup){2 + run / 6, carrier, true, .tamper = tamper}, listen_to_garbage);
     }
     // The garbage has reached every stage.

@@ -90,8 +90,8 @@ static fsdpc_status await(test_rank *self, int channel, int number, fsdpc_error 
 fsdpc_status network_exchange(void *context, fsdpc_lane lane, const void *mine, void *all,
                               int64_t bytes, fsdpc_error *error) {
     test_rank *self = context;
-    self->questions += lane == FSDPC_HEADER_LANE;
-    self->answers += lane == FSDPC_GRADIENT_LANE && all;
+    self->questions += lane == FSDPC_VOTE_LANE;
+    self->answers += lane >= FSDPC_DTYPE_LANE && all;
     int number = post(self, lane, 0, mine, bytes);
     if (all)
         FSDPC_TRY(await(self, lane, number, error));

@@ -1,9 +1,10 @@
-"""Ranks that share no memory: they follow schedules, and their votes go over private Gloo groups."""
+"""Ranks that share no memory: they follow schedules, and vote over sockets of their own."""
 
 import datetime
 import os
 import re
 import signal
+import socket
 import time
 import weakref
 
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fsdpc import _C, MixedPrecisionPolicy, clip_grad_norm_, fully_shard
 from fsdpc._comm.c10d import Fabric, Peers
 from fsdpc._comm.comm import comm_of
+from fsdpc._comm.wires import Wires
 
 pytestmark = pytest.mark.backends("hosts", "double-hosts")
 on_the_cpu = pytest.mark.backends("hosts")
@@ -74,7 +76,7 @@ def watch_exchanges():
 # ---- Training
 
 
-VOTE = _C.HEADER_LANE, True
+VOTE = _C.VOTE_LANE, True
 
 
 @on_ranks(2)
@@ -88,7 +90,8 @@ def test_a_steady_step_votes_only_where_its_two_passes_begin_and_end(rank, world
         seen.clear()
         twins.train(steps=1)
         # CPU ranks add the terms themselves, and wait to learn their dtypes.
-        assert set(seen) == {VOTE, (_C.GRADIENT_LANE, backend.device == "cpu")}
+        dtypes = (_C.DTYPE_LANE, True) if backend.device == "cpu" else (_C.GRADIENT_LANE, False)
+        assert set(seen) == {VOTE, dtypes}
         assert seen.count(VOTE) == 4
         twins.train(lambda model, r, index: in_order(r)(model, r, index), steps=1)
         seen.clear()
@@ -278,12 +281,35 @@ def test_an_interface_that_gloo_cannot_use_names_the_setting(rank, world):
 
 @on_the_cpu
 @on_ranks(2, 3, 5)
-def test_every_rank_gets_all_headers_in_order(rank, world):
+def test_every_rank_gets_all_ballots_in_order(rank, world):
     peers = Peers(dist.group.WORLD, CPU)
     peers.open_lanes()
-    for size in 1, 7:
-        headers = peers.exchange(_C.HEADER_LANE, bytes([rank] * size), True)
-        assert list(headers) == sorted([*range(world)] * size)
+    for size in 1, 7, 5 << 20:  # the last is more than a socket holds
+        ballots = peers.exchange(_C.VOTE_LANE, bytes([rank]) * size, True)
+        assert ballots == b"".join(bytes([r]) * size for r in range(world))
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_message_of_another_kind_is_never_taken_for_a_ballot(rank, world):
+    peers = Peers(dist.group.WORLD, CPU)
+    peers.open_lanes()
+    with pytest.raises(RuntimeError, match=f"with rank {1 - rank} is out of step"):
+        peers.exchange(_C.DTYPE_LANE if rank else _C.VOTE_LANE, b"same size", True)
+    dist.barrier()
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_connection_without_the_token_gets_no_wire(rank, world):
+    peers = Peers(dist.group.WORLD, CPU)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as stray:
+            stray.sendall(b"0" * 32 + b"\0")
+            wires = Wires(rank, peers.names, listener, peers.exchange_text, 10)
+            assert stray.recv(1) == b""
+    assert wires.all_gather(0, bytes([rank]), peers.timeout) == b"\0\1"
+    dist.barrier()
 
 
 # ---- One rank cannot keep to the schedule

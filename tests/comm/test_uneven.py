@@ -49,7 +49,9 @@ def settle(twins):
 def test_a_rank_may_skip_a_unit_in_a_steady_job_and_the_bits_are_those_of_a_zero(rank, world):
     twins = experts(rank, world, mp_policy=MIXED)
     for skipped in ALL[::3]:
-        settle(twins).train(picking(lambda r, no=skipped: [i for i in ALL if r or i != no]), steps=1)
+        settle(twins).train(
+            picking(lambda r, no=skipped: [i for i in ALL if r or i != no]), steps=1
+        )
     twins.train(picking(lambda r: [] if r else ALL), steps=1)
 
 
@@ -106,9 +108,9 @@ def test_each_rank_may_set_the_divide_factor_before_its_own_last_microbatch(rank
     twins = experts(rank, world, CloseTwins)
     for index in range(1 - rank, 2):
         twins.model.set_requires_gradient_sync(index == 1)
-        twins.model.set_gradient_divide_factor(3.0 if index == 1 else None)
+        twins.model.experts[0].set_gradient_divide_factor(3.0 if index == 1 else None)
         plain(twins.model, rank, index).backward()
-    twins.oracle.expect(factor=3.0)
+    twins.oracle.expect("experts.0", factor=3.0)
     for index in range(2):
         twins.oracle.backward(lambda m, r, i: (r or i) * plain(m, r, i), index)
     twins.check_gradients()
@@ -310,7 +312,10 @@ def test_a_backward_that_fails_on_one_rank_cannot_be_tried_again_alone(rank, wor
 
     with pytest.raises(RuntimeError, match="a backward has failed on rank 1 but not on rank 0"):
         if rank == 1:
-            with pytest.raises(ZeroDivisionError), twins.model.experts[1].register_forward_hook(mark):
+            with (
+                pytest.raises(ZeroDivisionError),
+                twins.model.experts[1].register_forward_hook(mark),
+            ):
                 plain(twins.model, rank, 0).backward()
         plain(twins.model, rank, 0).backward()
     twins.model.zero_grad()

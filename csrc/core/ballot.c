@@ -79,6 +79,7 @@ fsdpc_status fsdpc_explain(fsdpc_comm *comm, const fsdpc_subject *subject,
     if (!reports)
         return fsdpc_no_memory(error);
     fsdpc_status status = fsdpc_comm_exchange(comm, &mine, reports, sizeof mine, error);
+    fsdpc_at(error, status, "%s: no answer from the other ranks", subject->name);
     if (status == FSDPC_OK) {
         const fsdpc_request *a = &ballots[0].request, *b = &ballots[other].request;
         bool same = ballots[0].sequence == ballots[other].sequence && a->unit == b->unit &&

@@ -59,10 +59,16 @@ class Wires:
         """Every rank's bytes, in order."""
         world, size = len(self._names), len(mine)
         rows = mine  # then those of the ranks after this one
-        for step in self._steps:
-            sent = rows[: min(step, world - step) * size]
-            frame = _FRAME.pack(kind, len(sent))
-            rows += self._swap(step, frame + sent, timeout)[len(frame) :]
+        try:
+            for step in self._steps:
+                sent = rows[: min(step, world - step) * size]
+                frame = _FRAME.pack(kind, len(sent))
+                rows += self._swap(step, frame + sent, timeout)[len(frame) :]
+        except BaseException:
+            for wire in self._out.values():  # so that the others need not wait for this rank
+                with contextlib.suppress(OSError):
+                    wire.shutdown(socket.SHUT_WR)
+            raise
         first = (world - self._rank) * size
         return rows[first:] + rows[:first]
 
@@ -79,12 +85,13 @@ class Wires:
                 with contextlib.suppress(BlockingIOError):
                     if missing := len(message) - len(received):
                         if not (part := into.recv(missing)):
-                            raise ConnectionError("it has died or exited")
+                            raise ConnectionError("it has died, exited or given up")
                         received += part
             except ConnectionError as error:
-                raise RuntimeError(f"{self._with(direction)} failed: {error}") from None
+                peer = self._name(direction)
+                raise RuntimeError(f"the exchange with rank {peer} failed: {error}") from None
             if not message.startswith(received[: _FRAME.size]):
-                raise RuntimeError(f"{self._with(step)} is out of step; see its output for a cause")
+                raise RuntimeError(f"out of step with rank {self._name(step)}; see its output")
             if not unsent and len(received) == len(message):
                 return received
             poll = select.poll()
@@ -95,11 +102,11 @@ class Wires:
             if not poll.poll(100) and time.monotonic() - began > timeout():
                 raise RuntimeError(
                     "timed out; if a rank is only slow, raise the process group's timeout "
-                    f"({self._with(-step if unsent else step)})"
+                    f"(waiting for rank {self._name(-step if unsent else step)})"
                 )
 
-    def _with(self, offset: int) -> str:
-        return f"the exchange with rank {self._names[(self._rank + offset) % len(self._names)]}"
+    def _name(self, offset: int) -> int:
+        return self._names[(self._rank + offset) % len(self._names)]
 
 
 def _close(*tables: dict[int, socket.socket]) -> None:

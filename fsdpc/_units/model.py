@@ -22,6 +22,7 @@ Units = tuple[Unit, ...]
 linked_units: weakref.WeakSet[Unit] = weakref.WeakSet()
 # Those that may be in a backward, or hold gradients that have not reached the shards.
 unsettled: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_backwards: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()  # by task
 
 
 def model_of(unit: Unit) -> "Model":
@@ -280,8 +281,6 @@ class _Backward:
     Ranks may reach different models in it, so all of them end at one fence.
     """
 
-    _by_task: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()
-
     def __init__(self, task: int) -> None:
         self._task, self._spent = task, not _compat.backward_keeps_graph()
         self.models: list[Model] = []
@@ -289,15 +288,15 @@ class _Backward:
     @classmethod
     def running(cls) -> "_Backward":
         task = _compat.current_backward()
-        if (backward := cls._by_task.get(task)) is None:
-            backward = cls._by_task[task] = cls(task)
+        if (backward := _backwards.get(task)) is None:
+            backward = _backwards[task] = cls(task)
             _compat.call_at_end_of_backward(backward)
         return backward
 
     @_compat.hide_from_compiler
     def __call__(self) -> None:
         models, spent = self.models, self._spent
-        del self._by_task[self._task], self  # or a traceback would keep it alive
+        del _backwards[self._task], self  # or a traceback would keep it alive
         transforms.outside(end_backward, models, spent)
 
 

@@ -294,7 +294,7 @@ def test_every_rank_gets_all_ballots_in_order(rank, world):
 def test_a_message_of_another_kind_is_never_taken_for_a_ballot(rank, world):
     peers = Peers(dist.group.WORLD, CPU)
     peers.open_lanes()
-    with pytest.raises(RuntimeError, match=f"with rank {1 - rank} is out of step"):
+    with pytest.raises(RuntimeError, match=f"out of step with rank {1 - rank}"):
         peers.exchange(_C.DTYPE_LANE if rank else _C.VOTE_LANE, b"same size", True)
     dist.barrier()
 
@@ -303,11 +303,11 @@ def test_a_message_of_another_kind_is_never_taken_for_a_ballot(rank, world):
 @on_ranks(2)
 def test_a_connection_without_the_token_gets_no_wire(rank, world):
     peers = Peers(dist.group.WORLD, CPU)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        with socket.create_connection(listener.getsockname()) as stray:
-            stray.sendall(b"0" * 32 + b"\0")
-            wires = Wires(rank, peers.names, listener, peers.exchange_text, 10)
-            assert stray.recv(1) == b""
+    listener = socket.create_server(("127.0.0.1", 0))
+    with listener, socket.create_connection(listener.getsockname()) as stray:
+        stray.sendall(b"0" * 32 + b"\0")
+        wires = Wires(rank, peers.names, listener, peers.exchange_text, 10)
+        assert stray.recv(1) == b""
     assert wires.all_gather(0, bytes([rank]), peers.timeout) == b"\0\1"
     dist.barrier()
 

@@ -85,7 +85,7 @@ def test_groups_of_one_job_have_separate_windows_and_name_ranks_as_the_job_does(
     assert model.weight.grad.to_local().item() == rank % 2 + 1
     model.set_gradient_divide_factor(rank + 1)
     with pytest.raises(RuntimeError, match=f"on rank {rank % 2} but .* on rank {rank % 2 + 2}"):
-        model(torch.ones(1))
+        model(torch.ones(1)).sum().backward()
 
 
 def test_a_killed_rank_is_named_though_its_child_lives():

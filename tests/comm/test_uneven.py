@@ -233,9 +233,9 @@ def test_inside_join_ranks_may_accumulate_any_number_of_batches(rank, world):
 @on_ranks(2)
 def test_inside_join_a_step_that_a_rank_would_miss_is_refused_on_all(rank, world):
     twins = experts(rank, world)
-    with pytest.raises(RuntimeError, match="rank 1 is syncing gradients, but rank 0 has reached"):
-        with fsdpc.join(twins.model):
-            twins.train(plain, steps=4 + rank)
+    refusal = pytest.raises(RuntimeError, match="rank 1 is syncing gradients, but rank 0 has")
+    with refusal, fsdpc.join(twins.model):
+        twins.train(plain, steps=4 + rank)
     twins.check_parameters()
     twins.check_gradients()
     twins.backward(lambda model, rank, _: plain(model, rank, 9))
@@ -245,8 +245,7 @@ def test_inside_join_a_step_that_a_rank_would_miss_is_refused_on_all(rank, world
 @on_ranks(1)
 def test_join_says_what_is_wrong_with_its_use(rank, world):
     with pytest.raises(ValueError, match="nothing in Linear is sharded"):
-        with fsdpc.join(nn.Linear(2, 2)):
-            pass
+        fsdpc.join(nn.Linear(2, 2)).__enter__()
     model = experts(rank, world).model
     model.stem.register_forward_hook(lambda *_: fsdpc.join(model).__enter__())
     with pytest.raises(RuntimeError, match="cannot begin inside a forward"):

@@ -155,6 +155,9 @@ class Device:
 class Comm:
     serves: bool  # a step drives its buckets, so its ranks may do different work
     always_votes: bool
+    @property
+    def has_refused(self) -> bool:
+        """Its last vote has failed, or the launch that it granted."""
     def __new__(
         cls,
         device: Device,
@@ -198,6 +201,8 @@ class Comm:
 
 @final
 class Bucket:
+    steps: int  # the ranks compare these two, which a step sets from the unit's
+    undone: int
     sync: bool
     all_reduce: bool
     root: bool
@@ -339,6 +344,7 @@ class Member:
     def _complete(self) -> None:
         """Follows each gather, if it `is_rebuilt`. So does the next each release."""
     def free_storage(self) -> None: ...
+    def _has_gradients(self) -> bool: ...
     def _start_reduction(self, gradients: tuple[Any, ...] | None, create_graph: bool, /) -> None:
         """This and the next two are for reductions that are not plain. None has taken nothing."""
     def _start_replicas(self, serves: bool, /) -> None: ...
@@ -355,6 +361,7 @@ class Unit:
     is_root: bool
     encloses: bool
     steps: int  # that optimizers have taken on its shards
+    undone: int  # how many of those came before the last load
     reshard_after_backward: bool
     gathers_in_backward: bool
     is_guessed: bool
@@ -396,6 +403,7 @@ class Model:
     backward: Any  # None, or a weak reference to what will report the running one's end
     open_reductions: int
     has_unsynced: bool
+    is_selective: bool  # the running backward is for chosen tensors, so far none of its parameters
     def __new__(cls, units: tuple[Unit, ...], /) -> Self: ...
     @property
     def lead(self) -> Any: ...

@@ -118,6 +118,7 @@ def _gather(bucket: Bucket, casts: bool, apart: bool = True) -> list[torch.Tenso
         return [_whole_by_torch(bucket, i) for i in range(len(shards.params))]
     bucket.connect()
     core = bucket.new_core(bucket.policy if casts else None)
+    core.steps, core.undone = bucket.unit().steps, bucket.unit().undone
     layout = shards.plan(core, casts)
     memory = Memory(layout, bucket.data.device)
     shards.adopt(shards.locals(), core)

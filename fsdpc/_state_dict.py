@@ -79,6 +79,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         slot.keep_grad_dtype(held)
         if (bucket := bucket_of(slot)) is not None and value is not None:
             bucket.doubt()
+            if (unit := bucket.unit()) is not None:
+                unit.undone = unit.steps
         tied = bucket.shards.ties.get(slot, ()) if bucket is not None else ()
         slot.tied_at_load = [other for other in tied if other.table.get(other.key) is held]
         if type(value) in (torch.Tensor, nn.Parameter) and value.shape == held.shape:  # type: ignore[union-attr]

@@ -113,7 +113,8 @@ fsdpc_status fsdpc_check_past(const fsdpc_comm *comm, const fsdpc_ballot *ballot
                               "gradients were reduced; call zero_grad() on every rank, and run the "
                               "step again",
                               ranks[dropped_out ? r : 0], ranks[dropped_out ? 0 : r]);
-        if (ballots[0].unchecked != ballots[r].unchecked)
+        const fsdpc_unchecked *a = &ballots[0].unchecked, *b = &ballots[r].unchecked;
+        if (a->steps != b->steps && a->fresh_steps != b->fresh_steps)
             return fsdpc_fail(
                 error, FSDPC_MISMATCH,
                 "ranks %d and %d have taken different numbers of optimizer steps, " STEP_ADVICE,
@@ -129,12 +130,47 @@ fsdpc_status fsdpc_check_bucket(fsdpc_comm *comm, const fsdpc_subject *subject,
         if (ballots[0].request.signature != ballots[r].request.signature)
             return fsdpc_explain(comm, subject, ballots, r, error);
     for (int r = 1; r < comm->host.world; r++)
-        if (ballots[0].steps != ballots[r].steps)
+        if (ballots[0].steps != ballots[r].steps &&
+            ballots[0].fresh_steps != ballots[r].fresh_steps)
             return fsdpc_fail(error, FSDPC_MISMATCH,
                               "%s: the number of optimizer steps is %" PRIu32
                               " on rank %d but %" PRIu32 " on rank %d, " STEP_ADVICE,
                               subject->name, ballots[0].steps, ranks[0], ballots[r].steps,
                               ranks[r]);
+    return FSDPC_OK;
+}
+
+fsdpc_status fsdpc_check_writes(fsdpc_comm *comm, const char *name, const fsdpc_ballot *ballots,
+                                bool same_job, bool is_upset, fsdpc_error *error) {
+    for (int r = 1; r < comm->host.world; r++) {
+        uint32_t differences = same_job ? ballots[0].flags ^ ballots[r].flags : 0;
+        comm->is_lopsided |= differences & FSDPC_WRITTEN ||
+                             ballots[0].unchecked.writes != ballots[r].unchecked.writes;
+        is_upset |= differences & FSDPC_EVALUATES;
+    }
+    if (!comm->is_lopsided || !is_upset)
+        return FSDPC_OK;
+    return fsdpc_fail(error, FSDPC_MISMATCH,
+                      "%s: some ranks have changed the model's weights while others still use the "
+                      "old ones. Put work that only some ranks do inside fsdpc.join, and change "
+                      "weights on every rank, after it",
+                      name);
+}
+
+fsdpc_status fsdpc_check_batches(const fsdpc_comm *comm, const fsdpc_ballot *ballots,
+                                 fsdpc_error *error) {
+    int fewest = 0;
+    for (int r = 1; r < comm->host.world; r++)
+        if (ballots[r].forwards < ballots[fewest].forwards)
+            fewest = r;
+    for (int r = 0; r < comm->host.world; r++)
+        if (ballots[r].flags & FSDPC_DISCARDED && ballots[r].forwards > ballots[fewest].forwards)
+            return fsdpc_fail(error, FSDPC_MISMATCH,
+                              "rank %d has skipped a batch after its forward, and rank %d has not, "
+                              "so they would take different numbers of optimizer steps. Run that "
+                              "backward on loss * 0, or let all ranks agree to skip it. A forward "
+                              "that needs no backward belongs under torch.no_grad()",
+                              comm->host.job_ranks[r], comm->host.job_ranks[fewest]);
     return FSDPC_OK;
 }
 

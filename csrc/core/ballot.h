@@ -11,13 +11,20 @@ enum {
     FSDPC_STRAYED = 8,      // it has served a scheduled launch
     FSDPC_DROPPED_OUT = 16, // see fsdpc_drop_out
     FSDPC_LOST = 32,        // it has freed a bucket, which the others may still have
+    FSDPC_WRITTEN = 64,     // as in the subject
+    FSDPC_EVALUATES = 128,  // these two as in the turn
+    FSDPC_DISCARDED = 256,
 };
 
 typedef struct fsdpc_ballot {
     fsdpc_request request;
-    uint64_t sequence, unchecked; // as in the comm
-    uint64_t offer;               // see schedule.h
-    uint32_t steps, flags;
+    uint64_t sequence;
+    fsdpc_unchecked unchecked; // both as in the comm
+    uint64_t offer;            // see schedule.h
+    uint32_t flags;
+    uint32_t forwards; // as in the turn
+    // The subject's steps, in all and since a load. One rank may load alone, so either may agree.
+    uint32_t steps, fresh_steps;
 } fsdpc_ballot;
 
 // Collective. Says how rank `other` differs from the first. `subject` is that of this rank's
@@ -31,6 +38,14 @@ fsdpc_status fsdpc_check_past(const fsdpc_comm *, const fsdpc_ballot *, fsdpc_er
 // Collective. For ballots that are all for one launch: fails unless its bucket is alike everywhere.
 fsdpc_status fsdpc_check_bucket(fsdpc_comm *, const fsdpc_subject *, const fsdpc_ballot *,
                                 fsdpc_error *);
+
+// A rank may write to its own rows alone. But if the ranks also do different work, it is more
+// likely to have gone on to a write that the others will make later. This fails in that case.
+fsdpc_status fsdpc_check_writes(fsdpc_comm *, const char *name, const fsdpc_ballot *, bool same_job,
+                                bool is_upset, fsdpc_error *);
+
+// For ballots that are all for one fence: fails if a rank has dropped a batch after its forward.
+fsdpc_status fsdpc_check_batches(const fsdpc_comm *, const fsdpc_ballot *, fsdpc_error *);
 
 // Fails if rank `winner` wants to reduce gradients while another has run out of batches.
 fsdpc_status fsdpc_check_joined(const fsdpc_comm *, const fsdpc_ballot *, int winner,

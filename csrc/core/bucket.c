@@ -21,6 +21,10 @@ static fsdpc_status describe(fsdpc_bucket *bucket, fsdpc_error *error) {
         *factor = '\0';
         subject->gather_signature = fsdpc_hash(text);
         *factor = '\t';
+        subject->is_tiny = true;
+        for (int i = 0; i < bucket->plan->count; i++)
+            subject->is_tiny &=
+                !fsdpc_shard_numel(&bucket->plan->params[i], bucket->plan->world - 1);
     }
     return FSDPC_OK;
 }
@@ -402,6 +406,7 @@ fsdpc_status fsdpc_bucket_brief_replicas(fsdpc_bucket *bucket, fsdpc_error *erro
     replicas->subject.place = bucket->subject.place;
     replicas->subject.part = bucket->subject.part;
     replicas->subject.steps = bucket->subject.steps;
+    replicas->subject.undone = bucket->subject.undone;
     return fsdpc_bucket_set_divisor(replicas, bucket->divisor, error);
 }
 

@@ -7,6 +7,11 @@
 #include "core/schedule.h"
 #include "core/transport.h"
 
+// Hashes of the subjects' steps, and of their writes, in the launches since the last vote.
+typedef struct fsdpc_unchecked {
+    uint64_t steps, fresh_steps, writes;
+} fsdpc_unchecked;
+
 typedef struct fsdpc_comm {
     const fsdpc_device *device;
     fsdpc_host host;
@@ -25,9 +30,10 @@ typedef struct fsdpc_comm {
     fsdpc_schedule schedule; // across hosts
     atomic_bool has_lost;    // a bucket that it may name; any thread may say so
     bool any_has_lost;       // as a vote has shown, since the replicas were last told
-    uint64_t unchecked;      // a hash of the optimizer's steps, in the launches since the last vote
-    uint32_t news;           // what this rank will tell the others in the next one
-    bool reducing;           // a reduction has been granted since the last backward ended
+    fsdpc_unchecked unchecked;
+    bool is_lopsided; // in this step, only some ranks have written to a bucket
+    uint32_t news;    // what this rank will tell the others in the next one
+    bool reducing;    // a reduction has been granted since the last backward ended
     // The votes which have shown that ranks want different things, and the steps still swayed.
     uint64_t upsets;
     int unease;

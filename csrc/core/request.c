@@ -10,6 +10,7 @@ fsdpc_request fsdpc_request_for(const fsdpc_subject *subject, fsdpc_operation op
                            .signature = is_fence                     ? 0
                                         : fsdpc_is_gather(operation) ? subject->gather_signature
                                                                      : subject->signature,
+                           .age = subject->age,
                            .family = family->signature,
                            .family_size = family->size ? *family->size : 0,
                            .model = subject->model,
@@ -20,10 +21,10 @@ fsdpc_request fsdpc_request_for(const fsdpc_subject *subject, fsdpc_operation op
 }
 
 // A rank that has built more of a family than another, as by a trial, counts them differently.
-// Nothing then says which of its models is which of the other's, so any may be.
+// Only their ages then say which of its models may be which of the other's.
 static bool same_model(const fsdpc_request *a, const fsdpc_request *b) {
     bool is_unclear = a->family_size && b->family_size && a->family_size != b->family_size;
-    return a->family == b->family && (a->model == b->model || is_unclear);
+    return a->family == b->family && (is_unclear ? a->age == b->age : a->model == b->model);
 }
 
 bool fsdpc_same_bucket(const fsdpc_request *a, const fsdpc_request *b) {

@@ -46,7 +46,11 @@ typedef struct fsdpc_subject {
     fsdpc_family family;
     // The unit's number in its model, the bucket's in its unit, and the optimizer's steps on it.
     uint32_t place, part, steps;
+    uint32_t undone; // how many of those came before its weights were last loaded
+    bool written;    // its shards have been, since the last gather
+    bool is_tiny;    // some rank has no rows of it, and so may rightly leave out steps and writes
 
+    uint64_t age;      // the collectives that it has been granted, which are the same on every rank
     bool granted[2];   // a reduction, and a gather, that it must now launch
     fsdpc_phase phase; // of the rank that the last reduction was granted to
 } fsdpc_subject;
@@ -54,7 +58,7 @@ typedef struct fsdpc_subject {
 // It has no padding, since it travels as it is.
 typedef struct fsdpc_request {
     uint64_t unit; // hash of its name
-    uint64_t signature;
+    uint64_t signature, age;
     uint32_t family, family_size, model; // with a size of 0, the model binds in any case
     uint32_t place, part;
     uint16_t operation, phase;

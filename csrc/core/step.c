@@ -98,6 +98,7 @@ fsdpc_status fsdpc_follow_shards(fsdpc_member *member, fsdpc_event *event) {
     FSDPC_TRY(recall(member, event));
     FSDPC_TRY(event->host->refresh(member, &written));
     if (written) {
+        member->gatherer->subject.written = true;
         member->swapped = member->awaits_backward;
         if (is_gathering(member))
             FSDPC_TRY(event->host->release(member, FSDPC_FOR_NOW));
@@ -141,11 +142,14 @@ static fsdpc_status launch_gather(fsdpc_unit *unit, fsdpc_member *member, fsdpc_
     bool starts = !is_gathering(member) && bucket->plan->count &&
                   fsdpc_bucket_gatherer(bucket, purpose) == bucket &&
                   (when == NOW || fsdpc_bucket_transport(bucket)->start_gather);
-    fsdpc_phase phase = purpose != FSDPC_GATHER_FOR_BACKWARD ? FSDPC_IN_FORWARD
-                        : unit->model->phase                 ? unit->model->phase
-                                                             : FSDPC_IN_BACKWARD;
+    fsdpc_turn turn = {.operation = purpose,
+                       .evaluates = purpose == FSDPC_GATHER_FOR_FORWARD && !unit->model->training};
+    if (purpose == FSDPC_GATHER_FOR_BACKWARD) {
+        turn.phase = unit->model->phase ? unit->model->phase : FSDPC_IN_BACKWARD;
+        turn.ahead = when == AHEAD;
+    }
     if (starts)
-        FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, purpose, phase, event));
+        FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, turn, event));
     fsdpc_status status = when == NOW ? host->gather(member, purpose)
                                       : host->prefetch(member, purpose, when == AHEAD);
     fsdpc_forgo(bucket->comm, &bucket->subject, purpose);
@@ -434,6 +438,10 @@ static fsdpc_status await_forwards(fsdpc_model *model, fsdpc_unit *lead, bool ra
 static fsdpc_status end_forward(fsdpc_model *model, fsdpc_unit *lead, bool raised,
                                 fsdpc_event *event) {
     bool has_graph = lead->outcome != FSDPC_NO_GRAPH;
+    if (lead->root && model->training && lead->count && lead->members[0]->reducer->settings.sync) {
+        model->forwards++;
+        model->unreached += lead->outcome == FSDPC_MARKED_GRAPH;
+    }
     for (int i = model->unfinished ? model->units.count : 0; i-- > 0;) {
         fsdpc_unit *unit = model->units.at[i];
         if (unit->visited && !unit->calls)
@@ -511,9 +519,9 @@ static fsdpc_status heed(fsdpc_flying it, const fsdpc_bucket *stage, fsdpc_event
 
 static fsdpc_status pass_to_replicas(fsdpc_flying it, fsdpc_event *event) {
     fsdpc_bucket *bucket = it.member->reducer, *replicas = bucket->replicas;
+    fsdpc_turn turn = {.operation = FSDPC_REDUCE, .phase = FSDPC_IN_SYNC};
     if (bucket->passes_on)
-        FSDPC_TRY(
-            fsdpc_take_turn(it.unit, it.member, replicas, FSDPC_REDUCE, FSDPC_IN_SYNC, event));
+        FSDPC_TRY(fsdpc_take_turn(it.unit, it.member, replicas, turn, event));
     it.unit->model->unsynced |= !bucket->passes_on;
     fsdpc_status status = event->host->start_replicas(it.member, false);
     fsdpc_forgo(replicas->comm, &replicas->subject, FSDPC_REDUCE);
@@ -634,10 +642,17 @@ static fsdpc_status start_reductions(fsdpc_unit *unit, fsdpc_event *event) {
         fsdpc_bucket *bucket = member->reducer;
         fsdpc_phase phase = fsdpc_phase_of_member(member);
         bool is_collective = phase >= FSDPC_IN_PARTIAL;
+        if (is_collective && model->is_selective) {
+            bool found;
+            FSDPC_TRY(event->host->has_gradients(member, &found));
+            if ((model->is_selective = !found))
+                continue;
+        }
         model->unsynced |= !bucket->settings.sync;
         if (is_collective) {
             model->phase = phase > model->phase ? phase : model->phase;
-            FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, FSDPC_REDUCE, phase, event));
+            fsdpc_turn turn = {.operation = FSDPC_REDUCE, .phase = phase};
+            FSDPC_TRY(fsdpc_take_turn(unit, member, bucket, turn, event));
         }
         fsdpc_status status =
             launch_reduction((fsdpc_flying){unit, .member = member}, share, is_collective, event);
@@ -770,6 +785,7 @@ fsdpc_status fsdpc_reach_output(fsdpc_visit visit, int64_t time, fsdpc_event *ev
     bool first = find_visit(model, visit.began) < 0, looks_ahead = first && !model->serial;
     if (first)
         APPEND(model->visits, visit, event);
+    model->unreached -= first && unit->root && model->unreached;
     if (looks_ahead)
         FSDPC_TRY(check_guess(unit, event));
     if (unit->gathers_in_backward)
@@ -849,6 +865,8 @@ fsdpc_status fsdpc_abandon(fsdpc_model *model, fsdpc_units units, bool also_unsy
     model->visits.count = 0;
     model->phase = FSDPC_IN_FORWARD;
     model->passes++;
+    model->is_selective = false;
+    model->forwards = model->unreached = 0;
     if (!alone)
         model->first.count = model->second.count = model->early.count = 0;
     FSDPC_TRY(end_pass(model, model->backward_lead, BACKWARD, event));

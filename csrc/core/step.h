@@ -61,7 +61,8 @@ typedef struct fsdpc_search {
 typedef struct fsdpc_step_host {
     // Catches up with the user's changes, and connects. Says whether any shard was written.
     fsdpc_status (*refresh)(fsdpc_member *, bool *written);
-    // Connects alone.
+    // Only says whether any shard was written, and only connects.
+    fsdpc_status (*peek)(fsdpc_member *, bool *written);
     fsdpc_status (*connect)(fsdpc_member *);
     // Builds the parameters to gather into. If a gather is `starting`, gives it what it reads.
     fsdpc_status (*offer)(fsdpc_member *, bool starting);
@@ -78,6 +79,8 @@ typedef struct fsdpc_step_host {
     fsdpc_status (*recall)(fsdpc_member *);
     // Releases the bucket, and frees the copy. It is also called after a failure.
     fsdpc_status (*release)(fsdpc_member *, fsdpc_parting);
+    // Says whether any gradient has arrived.
+    fsdpc_status (*has_gradients)(fsdpc_member *, bool *found);
     // Hands the bucket its gradients.
     fsdpc_status (*start_reduction)(fsdpc_member *, fsdpc_share);
     // Waits for the first stage, and starts the second; or serves that alone.
@@ -96,6 +99,8 @@ typedef struct fsdpc_step_host {
     fsdpc_status (*search)(fsdpc_model *, fsdpc_search *);
     // Comes before a unit serves while `asker` waits. It may give the unit another model.
     fsdpc_status (*volunteer)(fsdpc_model *asker, fsdpc_unit *, const fsdpc_request *);
+    // Forgets the cause of its last failure, unless that was an interrupt. Says whether it has.
+    bool (*forgive)(void);
 
     // Comes before a forward that this unit leads, or before the user gathers it.
     fsdpc_status (*prepare)(fsdpc_unit *, fsdpc_operation purpose);
@@ -151,8 +156,8 @@ struct fsdpc_unit {
     int modules;
     bool *called; // room for a flag for each module
     bool root;
-    bool encloses;  // other units
-    uint32_t steps; // that optimizers have taken on its shards
+    bool encloses;          // other units
+    uint32_t steps, undone; // as in a subject
     bool reshard_after_backward, gathers_in_backward;
     bool guessed;   // as for a member
     bool hooked;    // the user's hook must see the sum of a backward's reductions
@@ -193,6 +198,13 @@ typedef struct fsdpc_flying {
 struct fsdpc_model {
     fsdpc_units units; // each parent before its children
     int limit;         // how many units' reductions may be in their first stage
+
+    // The running backward is for chosen tensors only, and so far no parameter was among them. The
+    // host sets this as it joins. Such a backward is no step's, and any rank may run it alone.
+    bool is_selective;
+    // The root's forwards with autograd and sync, since the last such backward; and those
+    // unreached.
+    int forwards, unreached;
 
     fsdpc_unit *lead;  // whose call is the outermost of the running forward
     bool training;     // the last forward began with autograd recording

@@ -51,6 +51,7 @@ static void label(const fsdpc_unit *unit, const fsdpc_member *member) {
         subjects[i]->place = (uint32_t)unit->number;
         subjects[i]->part = part;
         subjects[i]->steps = unit->steps;
+        subjects[i]->undone = unit->undone;
     }
 }
 
@@ -74,8 +75,11 @@ static fsdpc_status find_server(fsdpc_model *asker, fsdpc_search *found, fsdpc_e
 static fsdpc_status get_ready(const fsdpc_search *found, bool is_asking, fsdpc_event *event) {
     fsdpc_member *member = found->member;
     bool is_gathering = fsdpc_bucket_is_gathering(member->gatherer);
-    if (!is_asking && !is_gathering && !fsdpc_bucket_is_reducing(member->reducer) &&
-        member->face == FSDPC_SHARDS && !found->unit->suspended)
+    bool follows = !is_asking && !is_gathering && !fsdpc_bucket_is_reducing(member->reducer) &&
+                   member->face != FSDPC_SHOWN && !found->unit->suspended;
+    if (follows && member->face != FSDPC_SHARDS) // a loan goes on while its copy is good
+        FSDPC_TRY(event->host->peek(member, &follows));
+    if (follows)
         FSDPC_TRY(fsdpc_follow_shards(member, event));
     label(found->unit, member);
     if (fsdpc_is_gather(found->request->operation))
@@ -101,8 +105,13 @@ static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bu
             FSDPC_TRY(find_server(unit->model, &found, event));
             if (found.count == 1) {
                 bool is_asking = found.member == member && turn.operation != FSDPC_FENCE;
-                FSDPC_TRY(get_ready(&found, is_asking, event));
-                turn.server = &found.bucket->subject;
+                fsdpc_status status = get_ready(&found, is_asking, event);
+                // No rank may want a scheduled launch, as of a model that has been put away.
+                if (status == FSDPC_OK)
+                    turn.server = &found.bucket->subject;
+                else if (status != FSDPC_HOST || !fsdpc_schedule_next(&comm->schedule) ||
+                         !host->forgive())
+                    return status;
             }
             continue;
         }
@@ -116,16 +125,15 @@ static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bu
 }
 
 fsdpc_status fsdpc_take_turn(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bucket *bucket,
-                             fsdpc_operation operation, fsdpc_phase phase, fsdpc_event *event) {
+                             fsdpc_turn turn, fsdpc_event *event) {
     label(unit, member);
     if (!bucket->comm->serves)
         return FSDPC_OK;
     if (bucket == member->reducer->replicas)
         FSDPC_TRY(fsdpc_bucket_brief_replicas(member->reducer, &event->error));
-    else if (operation != FSDPC_GATHER_FOR_USER)
+    else if (turn.operation != FSDPC_GATHER_FOR_USER)
         member->voted_in = unit->model->passes + 1;
-    return await_grant(unit, member, bucket, (fsdpc_turn){.operation = operation, .phase = phase},
-                       event);
+    return await_grant(unit, member, bucket, turn, event);
 }
 
 // ---- Fences
@@ -156,12 +164,6 @@ static fsdpc_bucket *if_voted(const fsdpc_unit *unit, const fsdpc_member *member
     return member->voted_in == unit->model->passes + 1 ? member->gatherer : NULL;
 }
 
-// A failure that the comm has reported may have ended the other ranks' passes too.
-static fsdpc_bucket *if_voted_soundly(const fsdpc_unit *unit, const fsdpc_member *member) {
-    const fsdpc_comm *comm = member->gatherer->comm;
-    return comm->refused || comm->out_of_step ? NULL : if_voted(unit, member);
-}
-
 static fsdpc_bucket *if_connected(const fsdpc_unit *unit, const fsdpc_member *member) {
     (void)unit;
     return member->connected ? member->gatherer : NULL;
@@ -189,6 +191,8 @@ enum { MOST_COMMS = 16 };
 
 typedef struct fence {
     fsdpc_turn turn;
+    bool is_wary; // of a comm that has reported a failure, which may have ended the others' waits
+                  // too
     const fsdpc_comm *passed[MOST_COMMS];
     int count;
 } fence;
@@ -202,7 +206,8 @@ static fsdpc_status pass(fence *f, fsdpc_units units, choice *choose, fsdpc_even
     EACH_UNIT (unit, units)
         EACH_MEMBER (member, unit) {
             fsdpc_bucket *bucket = choose(unit, member);
-            bool is_new = bucket && bucket->comm->serves && f->count < MOST_COMMS;
+            bool is_new = bucket && bucket->comm->serves && f->count < MOST_COMMS &&
+                          !(f->is_wary && (bucket->comm->refused || bucket->comm->out_of_step));
             for (int i = 0; is_new && i < f->count; i++)
                 is_new = f->passed[i] != bucket->comm;
             if (!is_new)
@@ -215,7 +220,8 @@ static fsdpc_status pass(fence *f, fsdpc_units units, choice *choose, fsdpc_even
 
 fsdpc_status fsdpc_fence_forward(fsdpc_model *model, bool raised, fsdpc_event *event) {
     fence f = fence_of(FSDPC_IN_FORWARD);
-    return pass(&f, model->units, raised ? if_voted_soundly : if_voted, event);
+    f.is_wary = raised;
+    return pass(&f, model->units, if_voted, event);
 }
 
 fsdpc_status fsdpc_await_forward(fsdpc_unit *unit, fsdpc_member *member, fsdpc_event *event) {
@@ -226,23 +232,46 @@ fsdpc_status fsdpc_await_forward(fsdpc_unit *unit, fsdpc_member *member, fsdpc_e
 
 fsdpc_status fsdpc_open_backward(fsdpc_model *model, fsdpc_event *event) {
     fence f = fence_of(FSDPC_IN_FORWARD);
-    f.turn.coming = model->phase = fsdpc_phase_of_units(model->units);
+    f.turn.coming = model->phase =
+        model->is_selective ? FSDPC_IN_BACKWARD : fsdpc_phase_of_units(model->units);
     return pass(&f, model->units, if_with_neighbours, event);
 }
 
-fsdpc_status fsdpc_await_shards(fsdpc_units units, fsdpc_event *event) {
+static bool are_selective(fsdpc_units units) {
+    EACH_UNIT (unit, units)
+        if (!unit->model->is_selective)
+            return false;
+    return true;
+}
+
+// That of a backward which may have brought the parameters gradients.
+static fence fence_of_step(fsdpc_units units) {
     fence f = fence_of(fsdpc_phase_of_units(units));
     EACH_UNIT (unit, units) {
-        if (unit->model->phase > f.turn.phase)
-            f.turn.phase = unit->model->phase;
+        fsdpc_model *model = unit->model;
+        if (model->phase > f.turn.phase)
+            f.turn.phase = model->phase;
         EACH_MEMBER (member, unit) {
             member->behind =
                 fsdpc_is_trainable(member) && fsdpc_phase_of_member(member) != FSDPC_IN_SYNC;
-            unit->model->unsynced |= member->behind;
+            model->unsynced |= member->behind;
         }
     }
+    EACH_UNIT (unit, units)
+        if (unit->root && f.turn.phase == FSDPC_IN_SYNC) {
+            fsdpc_model *model = unit->model;
+            f.turn.forwards += (uint32_t)model->forwards;
+            f.turn.discarded |= model->unreached && model->forwards > 1;
+            model->forwards = model->unreached = 0;
+        }
+    return f;
+}
+
+fsdpc_status fsdpc_await_shards(fsdpc_units units, fsdpc_event *event) {
+    bool is_step = !are_selective(units);
+    fence f = is_step ? fence_of_step(units) : fence_of(FSDPC_IN_BACKWARD);
     FSDPC_TRY(pass(&f, units, if_voted, event));
-    if (f.count == 0) // this rank has reached nothing that trains, but others may have
+    if (is_step && f.count == 0) // this rank has reached nothing that trains, but others may have
         FSDPC_TRY(pass(&f, units, if_syncing, event));
     EACH_UNIT (unit, units) {
         unit->model->phase = FSDPC_IN_FORWARD;
@@ -255,7 +284,10 @@ fsdpc_status fsdpc_await_replicas(fsdpc_units units, fsdpc_event *event) {
     EACH_UNIT (unit, units)
         FSDPC_TRY(fsdpc_end_first_stages(unit->model, event));
     fence f = fence_of(FSDPC_IN_SYNC);
-    return pass(&f, units, replicas_if_syncing, event);
+    FSDPC_TRY(are_selective(units) ? FSDPC_OK : pass(&f, units, replicas_if_syncing, event));
+    EACH_UNIT (unit, units)
+        unit->model->is_selective = false;
+    return FSDPC_OK;
 }
 
 fsdpc_status fsdpc_await_join(fsdpc_units units, fsdpc_event *event) {

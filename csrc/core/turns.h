@@ -14,8 +14,8 @@
 // ---- turns.c
 
 // Returns when the bucket, which is one of the member's, has been granted the collective.
-fsdpc_status fsdpc_take_turn(fsdpc_unit *, fsdpc_member *, fsdpc_bucket *, fsdpc_operation,
-                             fsdpc_phase, fsdpc_event *);
+fsdpc_status fsdpc_take_turn(fsdpc_unit *, fsdpc_member *, fsdpc_bucket *, fsdpc_turn,
+                             fsdpc_event *);
 
 // That of a backward which reduces the member, or any of the units, with the present settings.
 fsdpc_phase fsdpc_phase_of_member(const fsdpc_member *);

@@ -5,9 +5,21 @@
 #include "core/ballot.h"
 #include "core/description.h"
 
+static fsdpc_ballot ballot_for(const fsdpc_subject *subject, fsdpc_request request) {
+    fsdpc_ballot ballot = {.request = request};
+    if (!subject->is_tiny) {
+        ballot.steps = subject->steps;
+        ballot.fresh_steps = subject->steps - subject->undone;
+        ballot.flags = fsdpc_is_gather(request.operation) && subject->written ? FSDPC_WRITTEN : 0;
+    }
+    return ballot;
+}
+
 static void grant(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request *request) {
     bool gathers = fsdpc_is_gather(request->operation);
     subject->granted[gathers] = true;
+    subject->age++;
+    subject->written &= !gathers;
     if (request->operation == FSDPC_REDUCE) {
         subject->phase = request->phase;
         comm->reducing |= request->phase != FSDPC_IN_FORWARD; // which no step has asked for
@@ -23,8 +35,12 @@ static bool follow(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request
     const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
     if (!fsdpc_same_job(next, mine) || next->signature != mine->signature)
         return false;
+    fsdpc_ballot unsent = ballot_for(subject, *mine);
+    fsdpc_unchecked *sums = &comm->unchecked;
+    *sums = (fsdpc_unchecked){fsdpc_mix(sums->steps, unsent.steps),
+                              fsdpc_mix(sums->fresh_steps, unsent.fresh_steps),
+                              fsdpc_mix(sums->writes, unsent.flags)};
     grant(comm, subject, next);
-    comm->unchecked = fsdpc_mix(comm->unchecked, subject->steps);
     wanted &= next->phase == mine->phase;
     comm->news |= wanted ? 0 : FSDPC_STRAYED;
     fsdpc_schedule_advance(&comm->schedule, wanted ? mine : NULL);
@@ -61,16 +77,17 @@ static int find_dissent(const fsdpc_comm *comm) {
 static fsdpc_status confirm(fsdpc_comm *comm, const fsdpc_turn *turn, fsdpc_subject *subject,
                             fsdpc_error *error) {
     const fsdpc_request *errand = &turn->errand;
-    fsdpc_ballot mine = {*errand, .flags = FSDPC_CONFIRMS | FSDPC_LACKS};
+    fsdpc_ballot mine = {*errand, .flags = FSDPC_LACKS};
     if (subject)
-        mine = (fsdpc_ballot){fsdpc_request_for(subject, errand->operation, errand->phase),
-                              .steps = subject->steps, .flags = FSDPC_CONFIRMS};
+        mine = ballot_for(subject, fsdpc_request_for(subject, errand->operation, errand->phase));
+    mine.flags |= FSDPC_CONFIRMS;
     fsdpc_ballot *all = comm->ballots + comm->host.world;
     FSDPC_TRY(cast(comm, (subject ? subject : turn->subject)->name, mine, all, error));
     for (int r = 0; r < comm->host.world; r++)
         if (all[r].flags & FSDPC_LACKS)
             return fsdpc_explain(comm, turn->subject, comm->ballots, find_dissent(comm), error);
     FSDPC_TRY(fsdpc_check_bucket(comm, subject, all, error));
+    FSDPC_TRY(fsdpc_check_writes(comm, subject->name, all, true, true, error));
     grant(comm, subject, errand);
     return FSDPC_OK;
 }
@@ -116,12 +133,21 @@ static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_reque
     const fsdpc_request *winner = &all[t.winner].request;
     bool is_mine = !dissent || fsdpc_same_job(winner, mine);
     turn->errand = *winner;
+    if (!dissent && winner->operation != FSDPC_FENCE)
+        FSDPC_TRY(fsdpc_check_bucket(comm, turn->subject, all, error));
+    FSDPC_TRY(fsdpc_check_writes(comm, turn->subject->name, all, !dissent,
+                                 !t.even || t.flags & FSDPC_STRAYED, error));
+    // From here on, no rank can be ahead of another.
+    bool is_meeting = winner->operation == FSDPC_ALL_REDUCE ||
+                      (winner->operation == FSDPC_FENCE && winner->phase >= FSDPC_IN_SYNC);
+    comm->is_lopsided &= !(t.even && is_meeting);
     if (winner->operation == FSDPC_FENCE) {
+        if (!dissent)
+            FSDPC_TRY(fsdpc_check_batches(comm, all, error));
         if (t.even && winner->phase == FSDPC_IN_SYNC && comm->reducing && comm->unease)
             comm->unease--;
         comm->reducing &= winner->phase < FSDPC_IN_PARTIAL;
     } else if (!dissent) {
-        FSDPC_TRY(fsdpc_check_bucket(comm, turn->subject, all, error));
         grant(comm, turn->subject, winner);
     } else if (is_mine) {
         FSDPC_TRY(confirm(comm, turn, turn->subject, error));
@@ -137,7 +163,7 @@ static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_reque
 static fsdpc_status conclude(fsdpc_comm *comm, fsdpc_status status) {
     comm->out_of_step |= status != FSDPC_OK && status != FSDPC_MISMATCH;
     if ((comm->refused = status != FSDPC_OK)) {
-        comm->reducing = false;
+        comm->reducing = comm->is_lopsided = false;
         fsdpc_schedule_clear(&comm->schedule);
     }
     return status;
@@ -153,11 +179,16 @@ static fsdpc_status ask(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_request 
         comm->news |= FSDPC_LOST;
     }
     bool records = !comm->nearby && !comm->always_votes;
-    fsdpc_ballot ballot = {*mine, .unchecked = comm->unchecked, .steps = turn->subject->steps,
-                           .flags = comm->news | (turn->serves ? 0 : FSDPC_RIGID)};
+    fsdpc_ballot ballot = ballot_for(turn->subject, *mine);
+    ballot.unchecked = comm->unchecked;
+    ballot.forwards = turn->forwards;
+    ballot.flags |= comm->news | (turn->serves ? 0 : FSDPC_RIGID) |
+                    (turn->evaluates ? FSDPC_EVALUATES : 0) |
+                    (turn->discarded ? FSDPC_DISCARDED : 0);
     if (records)
         FSDPC_TRY(fsdpc_schedule_offer(&comm->schedule, mine, &ballot.offer, error));
-    comm->unchecked = comm->news = 0;
+    comm->unchecked = (fsdpc_unchecked){0};
+    comm->news = 0;
     FSDPC_TRY(conclude(comm, cast(comm, turn->subject->name, ballot, comm->ballots, error)));
     tally t = count(comm);
     comm->any_has_lost |= t.flags & FSDPC_LOST;
@@ -173,7 +204,7 @@ fsdpc_status fsdpc_vote(fsdpc_comm *comm, fsdpc_turn *turn, fsdpc_error *error) 
     if (comm->out_of_step)
         return fsdpc_fail(error, FSDPC_BAD_USAGE, "%s: %s", subject->name, FSDPC_OUT_OF_STEP);
     fsdpc_request mine = fsdpc_request_for(subject, turn->operation, turn->phase);
-    mine.place += turn->coming;
+    mine.place = turn->ahead ? UINT32_MAX : mine.place + turn->coming;
     const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
     bool has_sought = turn->verdict == FSDPC_SOUGHT;
     turn->verdict = FSDPC_UNDECIDED;

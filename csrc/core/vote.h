@@ -26,6 +26,11 @@ typedef struct fsdpc_turn {
     fsdpc_phase phase;
     fsdpc_phase coming; // after a fence. Ranks that differ in this pass it, but have seen an upset.
     bool serves;        // without this, ranks that want different things all get FSDPC_MISMATCH
+    bool ahead; // a prefetch in backward. It goes first, since its rank has work left before it.
+    bool evaluates; // a gather for a forward without a graph
+    // At a fence: the forwards with sync since the last, and whether no backward has reached one.
+    uint32_t forwards;
+    bool discarded;
 
     fsdpc_verdict verdict;
     fsdpc_request errand;

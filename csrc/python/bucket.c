@@ -584,7 +584,14 @@ static PyMethodDef methods[] = {
 #define SETTING(name) {#name, T_BOOL, offsetof(py_bucket, bucket.settings.name), 0, NULL}
 
 static PyMemberDef members[] = {
-    SETTING(sync), SETTING(all_reduce), SETTING(root), SETTING(unfinished), SETTING(transient), {0},
+    {"steps", T_UINT, offsetof(py_bucket, bucket.subject.steps), 0, NULL},
+    {"undone", T_UINT, offsetof(py_bucket, bucket.subject.undone), 0, NULL},
+    SETTING(sync),
+    SETTING(all_reduce),
+    SETTING(root),
+    SETTING(unfinished),
+    SETTING(transient),
+    {0},
 };
 
 PyTypeObject fsdpc_py_bucket_type = {

@@ -282,6 +282,7 @@ static PyGetSetDef properties[] = {
 };
 
 static PyMemberDef members[] = {
+    {"has_refused", T_BOOL, offsetof(fsdpc_py_comm, comm.refused), READONLY, NULL},
     {"serves", T_BOOL, offsetof(fsdpc_py_comm, comm.serves), 0, NULL},
     {"always_votes", T_BOOL, offsetof(fsdpc_py_comm, comm.always_votes), 0, NULL},
     {0},

@@ -94,6 +94,16 @@ static fsdpc_status refresh(fsdpc_member *member, bool *written) {
     return fsdpc_py_status(outdated == 0 || (outdated > 0 && set_outdated(self, Py_False)));
 }
 
+static fsdpc_status answer(PyObject *object, const char *question, bool *found) {
+    int truth = fsdpc_py_truth(PyObject_CallMethod(object, question, NULL));
+    *found = truth > 0;
+    return fsdpc_py_status(truth >= 0);
+}
+
+static fsdpc_status peek(fsdpc_member *member, bool *written) {
+    return answer(get(owner_of(member), FRONT), "has_new_shards", written);
+}
+
 static fsdpc_status offer(fsdpc_member *member, bool starting) {
     py_member *self = owner_of(member);
     int settled = has(self, SHARDS, NAME(is_settled));
@@ -259,6 +269,10 @@ static int reduces_plainly(const py_member *self) {
     return self->is_plain && self->member.connected ? has(self, SHARDS, NAME(is_settled)) : 0;
 }
 
+static fsdpc_status has_gradients(fsdpc_member *member, bool *found) {
+    return answer((PyObject *)owner_of(member), "_has_gradients", found);
+}
+
 static PyObject *no_gradients(const py_member *self) {
     PyObject *none = PyTuple_New(self->member.reducer->plan->count);
     for (Py_ssize_t i = 0; none && i < PyTuple_GET_SIZE(none); i++)
@@ -330,8 +344,16 @@ static fsdpc_status discard(fsdpc_member *member, bool also_unsynced) {
     return fsdpc_py_status(ASK(owner_of(member), "_discard", "N", PyBool_FromLong(also_unsynced)));
 }
 
+static bool forgive(void) {
+    bool can = PyErr_ExceptionMatches(PyExc_Exception);
+    if (can)
+        PyErr_Clear();
+    return can;
+}
+
 const fsdpc_step_host fsdpc_py_host = {
     .refresh = refresh,
+    .peek = peek,
     .connect = connect,
     .offer = offer,
     .allocate = allocate,
@@ -342,6 +364,7 @@ const fsdpc_step_host fsdpc_py_host = {
     .lend = lend,
     .recall = recall,
     .release = release,
+    .has_gradients = has_gradients,
     .start_reduction = start_reduction,
     .start_replicas = start_replicas,
     .deliver = deliver,
@@ -351,6 +374,7 @@ const fsdpc_step_host fsdpc_py_host = {
     .serve_gather = serve_gather,
     .search = fsdpc_py_search,
     .volunteer = fsdpc_py_volunteer,
+    .forgive = forgive,
     .prepare = fsdpc_py_prepare,
     .conclude = fsdpc_py_conclude,
     .join = fsdpc_py_join,

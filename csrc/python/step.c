@@ -369,6 +369,7 @@ static PyMemberDef unit_members[] = {
     {"model", T_OBJECT_EX, offsetof(py_unit, model), READONLY, NULL},
     {"calls", T_OBJECT_EX, offsetof(py_unit, calls), READONLY, NULL},
     {"steps", T_UINT, offsetof(py_unit, unit.steps), 0, NULL},
+    {"undone", T_UINT, offsetof(py_unit, unit.undone), 0, NULL},
     FSDPC_PY_FLAG(encloses, py_unit, unit.encloses),
     FSDPC_PY_FLAG(is_root, py_unit, unit.root),
     FSDPC_PY_FLAG(reshard_after_backward, py_unit, unit.reshard_after_backward),
@@ -547,6 +548,7 @@ static PyMemberDef model_members[] = {
     {"units", T_OBJECT_EX, offsetof(py_model, units), READONLY, NULL},
     {"backward", T_OBJECT, offsetof(py_model, backward), 0, NULL},
     {"open_reductions", T_INT, offsetof(py_model, model.limit), 0, NULL},
+    FSDPC_PY_FLAG(is_selective, py_model, model.is_selective),
     FSDPC_PY_FLAG(has_unsynced, py_model, model.unsynced),
     {0},
 };

@@ -34,6 +34,7 @@ class Comm:
         self.core.serves = self.world > 1
         self.spares = spares_for(device)
         self.before_connect: Callable[[], None] = lambda: None
+        self.is_joining = False  # inside fsdpc.join
         self._checked = False
         self._replicas: weakref.WeakSet[Comm] = weakref.WeakSet()
 

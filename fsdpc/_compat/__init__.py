@@ -34,6 +34,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
 
 
+def backward_is_selective() -> bool:
+    """Inside a node's hook: whether it is `autograd.grad`, or a backward with `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+
 def call_at_end_of_backward(callback: Callable[[], None]) -> None:
     """If the backward fails, the engine drops `callback` without calling it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

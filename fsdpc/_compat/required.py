@@ -10,6 +10,7 @@ NAMES = {
     "torch": """
         _C._are_functorch_transforms_active
         _C._autograd._get_current_graph_task_keep_graph
+        autograd._is_checkpoint_valid
         _C._autograd._unsafe_set_version_counter
         _C._current_graph_task_id
         _C._disabled_torch_function_impl

@@ -337,6 +337,10 @@ class Bucket(_C.Member):
             gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
+    def _has_gradients(self) -> bool:
+        with _compat.quick_attributes():
+            return any(leaf.is_leaf and leaf.grad is not None for leaf in self.leaves)
+
     def _start_reduction(self, gradients: Gradients | None, create_graph: bool) -> None:
         shards = self.shards
         if self._followed is not shards.dtypes:

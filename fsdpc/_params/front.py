@@ -163,6 +163,13 @@ class Front:
             not shards.is_outdated and shards.roster.noted(index) == stamp[:2]
         )
 
+    def has_new_shards(self) -> bool:
+        """Whether any was written or replaced since the engine last looked."""
+        shards, roster = self._shards, self._shards.roster
+        with _compat.quick_attributes():
+            moved = any(roster.noted(i) != self.stamp(i)[:2] for i in range(len(shards.params)))
+            return moved or shards.is_outdated or any(map(shards.has_moved, shards.slots))
+
     def _is_filled(self, slot: Slot) -> bool:
         """Whether there is a plain copy of the slot's shard that could be brought up to date."""
         bucket, shard = self._bucket, slot.shard

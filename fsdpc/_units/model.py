@@ -138,6 +138,7 @@ class Model(_C.Model):
                 )
             backward = _Backward.running()
             backward.models.append(self)
+            self.is_selective = _compat.backward_is_selective()
             # A failed backward drops its callback. Cleaning up there and then means that on the
             # CPU the user's `except` block already finds the shards in the model.
             self.backward = weakref.ref(backward, self._discard_failed)
@@ -305,7 +306,7 @@ def end_backward(models: list[Model], spent: bool) -> None:
     units = units_of(models)
     for model in models:
         model.start_last_reductions(model.units, spent)
-    syncs = any(model.units[0].options.sync for model in models)
+    syncs = any(model.units[0].options.sync and not model.is_selective for model in models)
     others = [model for model in list(unsettled) if model.has_unsynced] if syncs else []
     for other in sorted(others, key=lambda model: place_of(model.units[0])):
         if late := other.units_to_sync_beside(first):

@@ -208,7 +208,24 @@ static fsdpc_status join(fsdpc_model *model) {
     return FSDPC_OK;
 }
 
+static fsdpc_status peek(fsdpc_member *member, bool *written) {
+    CALL(member);
+    *written = m->written;
+    return FSDPC_OK;
+}
+
+static fsdpc_status has_gradients(fsdpc_member *member, bool *found) {
+    CALL(member);
+    *found = m->arrived;
+    return FSDPC_OK;
+}
+
+static bool forgive(void) { return false; }
+
 static const fsdpc_step_host host = {
+    .peek = peek,
+    .has_gradients = has_gradients,
+    .forgive = forgive,
     .refresh = refresh,
     .connect = connect,
     .offer = offer,

@@ -1,5 +1,6 @@
 """Ranks that do different work: the corners, and what is refused. See also test_random_routes."""
 
+import contextlib
 import datetime
 import time
 
@@ -201,7 +202,85 @@ def test_a_rank_that_raises_after_its_last_unit_can_tell_the_others(rank, world)
         settle(twins)
 
 
+@on_the_cpu
+@pytest.mark.parametrize("replicas", [1, 2])
+@on_ranks(2)
+def test_ranks_may_differentiate_by_the_input_unequally_often(rank, world, replicas):
+    twins = experts(rank, world, CloseTwins, mesh=mesh_of(replicas=replicas, shards=2 // replicas))
+
+    def loss(model, rank, index):
+        x = batch(rank, index).requires_grad_()
+        for _ in range(2 * rank):
+            x = x + torch.autograd.grad(score(model(x, ALL)), x)[0]
+        value = score(model(x, ALL))
+        if rank == index % 2:
+            value = value + score(torch.autograd.grad(value, x, create_graph=True)[0])
+        return value
+
+    settle(twins).train(loss, steps=2)
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_twin_that_is_built_later_may_first_run_on_one_rank(rank, world):
+    def twin():
+        plain = nn.Linear(8, 8)
+        return plain(batch(0, 0)).detach(), fsdpc.fully_shard(plain)
+
+    torch.manual_seed(0)
+    twins = [twin()]
+    twins[0][1](batch(0, 0)).sum().backward()
+    twins.append(twin())
+    want, model = twins[rank]
+    assert_same(output := model(batch(0, 0)), want)
+    output.sum().backward()
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_model_that_all_ranks_have_put_away_is_not_gathered(rank, world):
+    teacher, student = (fsdpc.fully_shard(nn.Linear(8, 8)) for _ in range(2))
+    for step in range(6):
+        output = student(torch.ones(8))
+        if step < 5:
+            with torch.no_grad():
+                teacher(output)
+        else:
+            teacher.to("meta")
+        student.zero_grad()
+        output.sum().backward()
+    assert_same(student.bias.grad.to_local(), torch.ones(4))
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_rank_need_not_step_a_unit_of_which_it_has_no_rows(rank, world):
+    model = fsdpc.fully_shard(nn.Sequential(nn.Linear(8, 8), fsdpc.fully_shard(nn.Linear(8, 1))))
+    optimizer = Descent([p for p in model.parameters() if p.to_local().numel()])
+    losses = []
+    for _ in range(6):
+        losses.append(score(model(batch(0, 0))))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0]
+
+
 # ---- join
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_join_may_be_nested_and_left_by_an_exception(rank, world):
+    twins = experts(rank, world)
+    with contextlib.suppress(StopIteration), fsdpc.join(twins.model), torch.no_grad():
+        for index in range(3 * rank):
+            with fsdpc.join(twins.model):
+                want = plain(twins.oracle.replica(rank), rank, index)
+                assert_same(plain(twins.model, rank, index), want)
+        next(iter(range(rank)))
+    dist.barrier()
+    twins.train(plain, steps=1)
 
 
 @on_ranks(3)
@@ -270,7 +349,67 @@ def test_no_forward_mixes_old_and_new_weights(rank, world, skipped):
 
 @on_the_cpu
 @on_ranks(2)
-def test_nor_does_it_if_only_a_later_unit_was_stepped(rank, world):
+def test_nor_does_gathered_until_a_load_has_undone_the_steps(rank, world):
+    twins = experts(rank, world)
+    if rank == 0:
+        Descent(twins.shards.values()).step()
+    with pytest.raises(RuntimeError, match="number of optimizer steps"):
+        fsdpc.gathered(twins.model).__enter__()
+    twins.model.load_state_dict(twins.oracle.model.state_dict())
+    twins.train(plain, steps=1)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("then", ["training", "unshard", "another model"])
+@on_ranks(2)
+def test_nor_does_a_rank_that_has_gone_on_to_write_its_weights(rank, world, then):
+    twins, other = settle(experts(rank, world)), experts(rank, world)
+    with pytest.raises(RuntimeError, match="changed the model's weights while others still use"):
+        with torch.no_grad():
+            for index in range(1 + rank):
+                plain(twins.model, rank, index)
+            assert rank == 0
+            for shard in twins.shards.values():
+                shard.mul_(0.5)
+        if then == "unshard":
+            twins.model.experts[3].unshard()
+        plain((twins if then == "training" else other).model, rank, 0)
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_ranks_that_do_the_same_work_may_write_to_their_own_rows_alone(rank, world):
+    twins = settle(experts(rank, world))
+    for _ in range(2):
+        twins.backward(plain)
+        if rank == 0:
+            twins.shards["experts.1.0.bias"].detach().to_local().zero_()
+        twins.oracle.model.experts[1][0].bias.detach()[:6].zero_()
+        twins.backward(plain)
+        twins.backward(picking(lambda r: [r]))
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_a_batch_that_one_rank_skips_after_its_forward_is_named_on_all(rank, world):
+    twins = settle(experts(rank, world))
+    with pytest.raises(RuntimeError, match="rank 1 has skipped a batch after its forward"):
+        for index in range(2):
+            loss = plain(twins.model, rank, index)
+            if index == rank:
+                loss.backward()
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_but_a_rank_may_add_up_more_forwards_for_one_backward(rank, world):
+    twins = experts(rank, world, CloseTwins)
+    twins.train(lambda m, r, i: sum(plain(m, r, i + 9 * n) for n in range(1 + 2 * r)), steps=2)
+
+
+@on_the_cpu
+@on_ranks(2)
+def test_the_steps_of_a_later_unit_are_compared_too(rank, world):
     twins = settle(experts(rank, world))
     if rank == 0:
         Descent(twins.model.experts[2].parameters()).step()

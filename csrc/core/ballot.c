@@ -144,7 +144,7 @@ fsdpc_status fsdpc_check_writes(fsdpc_comm *comm, const char *name, const fsdpc_
                                 bool same_job, bool is_upset, fsdpc_error *error) {
     for (int r = 1; r < comm->host.world; r++) {
         uint32_t differences = same_job ? ballots[0].flags ^ ballots[r].flags : 0;
-        comm->is_lopsided |= differences & FSDPC_WRITTEN ||
+        comm->is_lopsided |= (same_job && ballots[0].writes != ballots[r].writes) ||
                              ballots[0].unchecked.writes != ballots[r].unchecked.writes;
         is_upset |= differences & FSDPC_EVALUATES;
     }

@@ -11,9 +11,8 @@ enum {
     FSDPC_STRAYED = 8,      // it has served a scheduled launch
     FSDPC_DROPPED_OUT = 16, // see fsdpc_drop_out
     FSDPC_LOST = 32,        // it has freed a bucket, which the others may still have
-    FSDPC_WRITTEN = 64,     // as in the subject
-    FSDPC_EVALUATES = 128,  // these two as in the turn
-    FSDPC_DISCARDED = 256,
+    FSDPC_EVALUATES = 64,   // these two as in the turn
+    FSDPC_DISCARDED = 128,
 };
 
 typedef struct fsdpc_ballot {
@@ -21,6 +20,7 @@ typedef struct fsdpc_ballot {
     uint64_t sequence;
     fsdpc_unchecked unchecked; // both as in the comm
     uint64_t offer;            // see schedule.h
+    uint64_t writes;           // above 0 if the subject was written
     uint32_t flags;
     uint32_t forwards; // as in the turn
     // The subject's steps, in all and since a load. One rank may load alone, so either may agree.

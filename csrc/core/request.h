@@ -47,8 +47,11 @@ typedef struct fsdpc_subject {
     // The unit's number in its model, the bucket's in its unit, and the optimizer's steps on it.
     uint32_t place, part, steps;
     uint32_t undone; // how many of those came before its weights were last loaded
-    bool written;    // its shards have been, since the last gather
-    bool is_tiny;    // some rank has no rows of it, and so may rightly leave out steps and writes
+    // Since its last gather: whether its shards were written, and how often by calls that every
+    // rank makes. An optimizer may make others on each rank, so those count only without a step.
+    bool written;
+    uint32_t writes, steps_at_gather;
+    bool is_tiny; // some rank has no rows of it, and so may rightly leave out steps and writes
 
     uint64_t age;      // the collectives that it has been granted, which are the same on every rank
     bool granted[2];   // a reduction, and a gather, that it must now launch

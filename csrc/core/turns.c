@@ -14,17 +14,19 @@ static fsdpc_bucket *bucket_for(const fsdpc_member *member, const fsdpc_search *
     return bucket && bucket->comm == search->comm ? bucket : NULL;
 }
 
-// Where ranks have built unequally many of a family, its only model in use must be the one.
-enum { NO_CLAIM, UNUSED, IN_USE, CERTAIN };
+// Where ranks have built unequally many of a family, a model that has never run may be a spare.
+enum { NO_CLAIM, LIKELY, CERTAIN };
 
-static int claim_of(const fsdpc_member *member, const fsdpc_bucket *bucket,
-                    const fsdpc_request *request) {
+static int claim_of(const fsdpc_unit *unit, const fsdpc_bucket *bucket,
+                    const fsdpc_search *search) {
+    const fsdpc_request *request = search->request;
     fsdpc_request own = fsdpc_request_for(&bucket->subject, request->operation, request->phase);
     own.part = request->part;
     if (!fsdpc_same_bucket(&own, request))
         return NO_CLAIM;
-    bool is_unclear = request->family_size && own.family_size != request->family_size;
-    return !is_unclear ? CERTAIN : member->connected ? IN_USE : UNUSED;
+    if (!request->family_size || own.family_size == request->family_size)
+        return CERTAIN;
+    return unit->model == search->asker || own.age ? LIKELY : NO_CLAIM;
 }
 
 void fsdpc_search_in(fsdpc_units units, fsdpc_search *search) {
@@ -32,9 +34,10 @@ void fsdpc_search_in(fsdpc_units units, fsdpc_search *search) {
     EACH_UNIT (unit, units) {
         fsdpc_member *member = part < (uint32_t)unit->count ? unit->members[part] : NULL;
         fsdpc_bucket *bucket = member ? bucket_for(member, search) : NULL;
-        int claim = bucket ? claim_of(member, bucket, search->request) : NO_CLAIM;
+        int claim = bucket ? claim_of(unit, bucket, search) : NO_CLAIM;
         if (claim > search->best)
-            *search = (fsdpc_search){search->comm, search->request, 1, claim, unit, member, bucket};
+            *search = (fsdpc_search){search->comm, search->request, search->asker, 1, claim,
+                                     unit,         member,          bucket};
         else if (claim && claim == search->best)
             search->count++;
     }
@@ -101,7 +104,7 @@ static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bu
         if (turn.verdict == FSDPC_GRANTED)
             return FSDPC_OK;
         if (turn.verdict == FSDPC_SOUGHT) {
-            found = (fsdpc_search){comm, .request = &turn.errand};
+            found = (fsdpc_search){comm, &turn.errand, .asker = unit->model};
             FSDPC_TRY(find_server(unit->model, &found, event));
             if (found.count == 1) {
                 bool is_asking = found.member == member && turn.operation != FSDPC_FENCE;

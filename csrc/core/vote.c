@@ -10,7 +10,8 @@ static fsdpc_ballot ballot_for(const fsdpc_subject *subject, fsdpc_request reque
     if (!subject->is_tiny) {
         ballot.steps = subject->steps;
         ballot.fresh_steps = subject->steps - subject->undone;
-        ballot.flags = fsdpc_is_gather(request.operation) && subject->written ? FSDPC_WRITTEN : 0;
+        if (fsdpc_is_gather(request.operation) && subject->written)
+            ballot.writes = 1 + (subject->steps == subject->steps_at_gather ? subject->writes : 0);
     }
     return ballot;
 }
@@ -19,8 +20,11 @@ static void grant(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request 
     bool gathers = fsdpc_is_gather(request->operation);
     subject->granted[gathers] = true;
     subject->age++;
-    subject->written &= !gathers;
-    if (request->operation == FSDPC_REDUCE) {
+    if (gathers) {
+        subject->written = false;
+        subject->writes = 0;
+        subject->steps_at_gather = subject->steps;
+    } else if (request->operation == FSDPC_REDUCE) {
         subject->phase = request->phase;
         comm->reducing |= request->phase != FSDPC_IN_FORWARD; // which no step has asked for
     }
@@ -39,7 +43,7 @@ static bool follow(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request
     fsdpc_unchecked *sums = &comm->unchecked;
     *sums = (fsdpc_unchecked){fsdpc_mix(sums->steps, unsent.steps),
                               fsdpc_mix(sums->fresh_steps, unsent.fresh_steps),
-                              fsdpc_mix(sums->writes, unsent.flags)};
+                              fsdpc_mix(sums->writes, unsent.writes)};
     grant(comm, subject, next);
     wanted &= next->phase == mine->phase;
     comm->news |= wanted ? 0 : FSDPC_STRAYED;

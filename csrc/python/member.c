@@ -60,8 +60,12 @@ static PyObject *profiled(const py_member *self, const char *label, int which, P
 
 // Autograd then refuses what it has saved of a leaf whose shard was written.
 static int note_writes(const py_member *self) {
-    PyObject *overtaken = on_roster(self, NAME(note_writes), get(self, LEAVES), NULL);
+    PyObject *roster = PyObject_GetAttr(get(self, SHARDS), NAME(roster));
+    PyObject *overtaken = roster ? CALL(roster, note_writes, get(self, LEAVES)) : NULL;
     int written = !overtaken ? -1 : overtaken != Py_None;
+    if (written > 0)
+        self->member.gatherer->subject.writes += fsdpc_py_moves_of(roster);
+    Py_XDECREF(roster);
     if (written > 0 && PyObject_IsTrue(overtaken) > 0 &&
         !fsdpc_py_done(PyObject_CallOneArg(fsdpc_py_torch.increment_version, overtaken)))
         written = -1;

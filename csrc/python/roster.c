@@ -23,6 +23,7 @@ typedef struct roster {
     PyObject *shards, *given; // tuples; the second keeps the places' objects alive
     PyObject *grad_dtypes;    // of the shards, when the roster was made
     versions *noted;          // for each shard
+    unsigned moves;           // of the shards' own versions, in the last look for writes
     place places[];
 } roster;
 
@@ -150,6 +151,7 @@ static PyObject *note_writes(roster *self, PyObject *leaves) {
     PyObject *overtaken = Py_NewRef(Py_None);
     bool ok = quiet != NULL;
     fsdpc_py_warm_all(self->shards);
+    self->moves = 0;
     for (Py_ssize_t i = 0; ok && i < count_of(self); i++) {
         PyObject *local = PyObject_GetAttr(shard_of(self, i), NAME(_local_tensor));
         versions *noted = &self->noted[i], now = {0, 0, noted->leaf};
@@ -160,8 +162,10 @@ static PyObject *note_writes(roster *self, PyObject *leaves) {
         bool openly = now.shard != noted->shard && i < PyList_GET_SIZE(leaves);
         if (ok && (now.shard != noted->shard || now.local != noted->local))
             ok = append_lazily(&overtaken, openly ? PyList_GET_ITEM(leaves, i) : NULL);
-        if (ok)
+        if (ok) {
+            self->moves += (unsigned)(now.shard - noted->shard);
             *noted = now;
+        }
         Py_XDECREF(local);
     }
     if (!fsdpc_py_end_quiet(quiet))
@@ -387,6 +391,10 @@ static PyMethodDef methods[] = {
     FSDPC_PY_METHOD(deliver, METH_O),
     {0},
 };
+
+unsigned fsdpc_py_moves_of(PyObject *object) {
+    return Py_IS_TYPE(object, &fsdpc_py_roster_type) ? ((roster *)object)->moves : 0;
+}
 
 PyTypeObject fsdpc_py_roster_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},

@@ -43,6 +43,9 @@ PyObject *fsdpc_py_call(PyObject *name, PyObject *object, ...);
 bool fsdpc_py_done(PyObject *result);
 int fsdpc_py_truth(PyObject *result);
 
+// How many writes to the shards themselves a roster's last `note_writes` has found.
+unsigned fsdpc_py_moves_of(PyObject *roster);
+
 // Between these two, tensors' attributes are read without any __torch_function__. The second takes
 // what the first gave, even NULL, and says whether all has gone well since.
 PyObject *fsdpc_py_begin_quiet(void);

@@ -378,6 +378,20 @@ def test_nor_does_a_rank_that_has_gone_on_to_write_its_weights(rank, world, then
 
 @on_the_cpu
 @on_ranks(2)
+def test_nor_does_an_average_that_one_rank_has_updated_once_more(rank, world):
+    twins, average = experts(rank, world), experts(rank, world)
+    with pytest.raises(RuntimeError, match="changed the model's weights while others still use"):
+        for index in range(2):
+            with torch.no_grad():
+                if not (rank and index):
+                    plain(average.model, rank, index)
+                for name, shard in average.shards.items():
+                    shard.lerp_(twins.shards[name], 0.1)
+            plain(twins.model, rank, index).backward()
+
+
+@on_the_cpu
+@on_ranks(2)
 def test_ranks_that_do_the_same_work_may_write_to_their_own_rows_alone(rank, world):
     twins = settle(experts(rank, world))
     for _ in range(2):

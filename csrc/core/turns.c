@@ -106,7 +106,13 @@ static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bu
         if (turn.verdict == FSDPC_SOUGHT) {
             found = (fsdpc_search){comm, &turn.errand, .asker = unit->model};
             FSDPC_TRY(find_server(unit->model, &found, event));
-            if (found.count == 1) {
+            // The schedule is out of date if the user has since told the unit to hold its
+            // gradients.
+            bool holds_back = found.count == 1 && errand == FSDPC_REDUCE &&
+                              fsdpc_schedule_next(&comm->schedule) &&
+                              found.unit->model == unit->model &&
+                              fsdpc_phase_of_member(found.member) < turn.errand.phase;
+            if (found.count == 1 && !holds_back) {
                 bool is_asking = found.member == member && turn.operation != FSDPC_FENCE;
                 fsdpc_status status = get_ready(&found, is_asking, event);
                 // No rank may want a scheduled launch, as of a model that has been put away.

@@ -37,7 +37,8 @@ static void grant(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request 
 static bool follow(fsdpc_comm *comm, fsdpc_subject *subject, const fsdpc_request *mine,
                    bool wanted) {
     const fsdpc_request *next = fsdpc_schedule_next(&comm->schedule);
-    if (!fsdpc_same_job(next, mine) || next->signature != mine->signature)
+    if (!fsdpc_same_job(next, mine) || next->signature != mine->signature ||
+        (next->operation == FSDPC_REDUCE && next->phase != mine->phase))
         return false;
     fsdpc_ballot unsent = ballot_for(subject, *mine);
     fsdpc_unchecked *sums = &comm->unchecked;

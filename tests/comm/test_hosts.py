@@ -209,6 +209,16 @@ def test_the_schedule_may_change_on_all_ranks_at_once(rank, world):
     twins.train(steps=2)
 
 
+@on_ranks(2)
+def test_no_schedule_reduces_a_unit_whose_sync_is_off(rank, world):
+    twins = net(rank, world)
+    twins.train(steps=5)
+    twins.model.blocks[1].set_requires_gradient_sync(False)
+    twins.oracle.expect("blocks.1", sync=False)
+    for _ in range(2):
+        twins.backward()
+
+
 @on_the_cpu
 @on_ranks(2)
 def test_selective_checkpointing_does_not_see_the_exchanges(rank, world):

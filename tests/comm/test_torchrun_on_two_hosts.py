@@ -15,9 +15,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import BF16, FP32, Twins, assert_same, batch, batch_loss
+from oracle import BF16, FP32, Twins, assert_same, batch, batch_loss, score
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from toys import Experts
 
 from fsdpc import MixedPrecisionPolicy
 from fsdpc._comm.comm import comm_of
@@ -149,6 +150,10 @@ def train_sharded(mesh, rank, world):
     with torch.no_grad():
         assert_same(twins.model(batch(rank, 0)), want)
     twins.train(steps=1)
+    experts = Twins(Experts, rank, world).shard("experts.0", "experts.1", "", mesh=mesh)
+    for step in range(6):  # at first alike, so that the ranks follow a schedule
+        picks = [[0, 1] if step < 5 else [r % 2] for r in range(world)]
+        experts.train(lambda m, r, i, picks=picks: score(m(batch(r, i), picks[r])), steps=1)
     report(mesh)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import on_ranks
 
 from benchmarks import uneven
 from benchmarks.contenders import CONTENDERS
@@ -86,7 +87,8 @@ def test_skipping_the_tower_trains_as_dummy_images_do():
     assert "Losses of fsdpc and fsdp2 agree" in result.stdout
 
 
-def test_a_dummy_image_gives_zero_gradients_where_skipping_gives_none():
+@on_ranks(1)  # a backward in this process would keep later ranks from forking
+def test_a_dummy_image_gives_zero_gradients_where_skipping_gives_none(rank, world):
     batch = uneven.draw_batch(False, "cpu")
     skipping, feeding = (uneven.Objective(TINY, dummy) for dummy in (False, True))
     for model in skipping, feeding:

@@ -63,8 +63,6 @@ def join(model: nn.Module, *others: nn.Module) -> Iterator[None]:
 
 
 def _leave(models: list[Model]) -> None:
-    for model in models:
-        model.discard_failed_backward()
     models[0].await_join(units_of(models))
     for model in models:
         if model.units[0].buckets[0].on_any_rank([model.has_unsynced], "leaving fsdpc.join")[0]:

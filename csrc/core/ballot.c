@@ -20,17 +20,13 @@ typedef struct report {
     "so a gather would mix old and new weights. A rank that skips a batch must still run a "       \
     "backward, as on loss * 0, and step; or let all ranks agree to skip it"
 
-static bool same_place(const fsdpc_ballot *a, const fsdpc_ballot *b) {
-    return a->sequence == b->sequence && fsdpc_same_job(&a->request, &b->request);
-}
-
 // Names each place once, with the first rank that is there.
 static fsdpc_status explain_places(const fsdpc_host *host, const fsdpc_ballot *ballots,
                                    report *reports, fsdpc_error *error) {
     char places[800] = "";
     for (int r = 0; r < host->world; r++) {
         int first = 0;
-        while (!same_place(&ballots[first], &ballots[r]))
+        while (!fsdpc_same_place(&ballots[first], &ballots[r]))
             first++;
         if (first < r)
             continue;

@@ -27,6 +27,10 @@ typedef struct fsdpc_ballot {
     uint32_t steps, fresh_steps;
 } fsdpc_ballot;
 
+static inline bool fsdpc_same_place(const fsdpc_ballot *a, const fsdpc_ballot *b) {
+    return a->sequence == b->sequence && fsdpc_same_job(&a->request, &b->request);
+}
+
 // Collective. Says how rank `other` differs from the first. `subject` is that of this rank's
 // ballot.
 fsdpc_status fsdpc_explain(fsdpc_comm *, const fsdpc_subject *subject, const fsdpc_ballot *,

@@ -32,7 +32,7 @@ typedef struct fsdpc_comm {
     bool any_has_lost;       // as a vote has shown, since the replicas were last told
     fsdpc_unchecked unchecked;
     bool is_lopsided; // in this step, only some ranks have written to a bucket
-    uint32_t news;    // what this rank will tell the others in the next one
+    uint32_t news;    // what this rank will tell the others in the next vote
     bool reducing;    // a reduction has been granted since the last backward ended
     // The votes which have shown that ranks want different things, and the steps still swayed.
     uint64_t upsets;

@@ -51,8 +51,8 @@ typedef struct fsdpc_units {
 typedef struct fsdpc_search {
     const fsdpc_comm *comm;
     const fsdpc_request *request;
-    const fsdpc_model *asker; // the one that this rank is in
-    int count, best;          // how many have the best claim, and how good that is
+    fsdpc_model *asker; // the one that this rank is in
+    int count, best;    // how many have the best claim, and how good that is
     fsdpc_unit *unit;
     fsdpc_member *member;
     fsdpc_bucket *bucket;

@@ -58,7 +58,8 @@ static void label(const fsdpc_unit *unit, const fsdpc_member *member) {
     }
 }
 
-static fsdpc_status find_server(fsdpc_model *asker, fsdpc_search *found, fsdpc_event *event) {
+static fsdpc_status find_server(fsdpc_search *found, fsdpc_event *event) {
+    fsdpc_model *asker = found->asker;
     const fsdpc_search fresh = *found;
     fsdpc_search_in(asker->units, found);
     if (found->best != CERTAIN) {
@@ -92,6 +93,28 @@ static fsdpc_status get_ready(const fsdpc_search *found, bool is_asking, fsdpc_e
                : fsdpc_bucket_brief_replicas(member->reducer, &event->error);
 }
 
+// Sets the turn's server, if this rank can run the errand. `member` is the one that it asks for.
+static fsdpc_status seek(const fsdpc_member *member, fsdpc_turn *turn, fsdpc_search *found,
+                         fsdpc_event *event) {
+    FSDPC_TRY(find_server(found, event));
+    if (found->count != 1)
+        return FSDPC_OK;
+    const fsdpc_schedule *schedule = &found->comm->schedule;
+    // The schedule is out of date if the user has since told the unit to hold its gradients.
+    if (turn->errand.operation == FSDPC_REDUCE && fsdpc_schedule_next(schedule) &&
+        found->unit->model == found->asker &&
+        fsdpc_phase_of_member(found->member) < turn->errand.phase)
+        return FSDPC_OK;
+    bool is_asking = found->member == member && turn->operation != FSDPC_FENCE;
+    fsdpc_status status = get_ready(found, is_asking, event);
+    if (status == FSDPC_OK)
+        turn->server = &found->bucket->subject;
+    // No rank may want a scheduled launch, as of a model that has been put away.
+    bool is_excused =
+        status == FSDPC_HOST && fsdpc_schedule_next(schedule) && event->host->forgive();
+    return is_excused ? FSDPC_OK : status;
+}
+
 static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bucket *bucket,
                                 fsdpc_turn turn, fsdpc_event *event) {
     const fsdpc_step_host *host = event->host;
@@ -105,23 +128,7 @@ static fsdpc_status await_grant(fsdpc_unit *unit, fsdpc_member *member, fsdpc_bu
             return FSDPC_OK;
         if (turn.verdict == FSDPC_SOUGHT) {
             found = (fsdpc_search){comm, &turn.errand, .asker = unit->model};
-            FSDPC_TRY(find_server(unit->model, &found, event));
-            // The schedule is out of date if the user has since told the unit to hold its
-            // gradients.
-            bool holds_back = found.count == 1 && errand == FSDPC_REDUCE &&
-                              fsdpc_schedule_next(&comm->schedule) &&
-                              found.unit->model == unit->model &&
-                              fsdpc_phase_of_member(found.member) < turn.errand.phase;
-            if (found.count == 1 && !holds_back) {
-                bool is_asking = found.member == member && turn.operation != FSDPC_FENCE;
-                fsdpc_status status = get_ready(&found, is_asking, event);
-                // No rank may want a scheduled launch, as of a model that has been put away.
-                if (status == FSDPC_OK)
-                    turn.server = &found.bucket->subject;
-                else if (status != FSDPC_HOST || !fsdpc_schedule_next(&comm->schedule) ||
-                         !host->forgive())
-                    return status;
-            }
+            FSDPC_TRY(seek(member, &turn, &found, event));
             continue;
         }
         fsdpc_status status =
@@ -154,7 +161,7 @@ fsdpc_phase fsdpc_phase_of_member(const fsdpc_member *member) {
     return bucket->replicas && !bucket->settings.all_reduce ? FSDPC_IN_PARTIAL : FSDPC_IN_SYNC;
 }
 
-fsdpc_phase fsdpc_phase_of_units(fsdpc_units units) {
+static fsdpc_phase phase_of_units(fsdpc_units units) {
     fsdpc_phase phase = FSDPC_IN_BACKWARD;
     EACH_UNIT (unit, units) {
         EACH_MEMBER (member, unit)
@@ -200,8 +207,7 @@ enum { MOST_COMMS = 16 };
 
 typedef struct fence {
     fsdpc_turn turn;
-    bool is_wary; // of a comm that has reported a failure, which may have ended the others' waits
-                  // too
+    bool is_wary; // of a comm whose last failure may have ended the others' waits too
     const fsdpc_comm *passed[MOST_COMMS];
     int count;
 } fence;
@@ -242,7 +248,7 @@ fsdpc_status fsdpc_await_forward(fsdpc_unit *unit, fsdpc_member *member, fsdpc_e
 fsdpc_status fsdpc_open_backward(fsdpc_model *model, fsdpc_event *event) {
     fence f = fence_of(FSDPC_IN_FORWARD);
     f.turn.coming = model->phase =
-        model->is_selective ? FSDPC_IN_BACKWARD : fsdpc_phase_of_units(model->units);
+        model->is_selective ? FSDPC_IN_BACKWARD : phase_of_units(model->units);
     return pass(&f, model->units, if_with_neighbours, event);
 }
 
@@ -255,7 +261,7 @@ static bool are_selective(fsdpc_units units) {
 
 // That of a backward which may have brought the parameters gradients.
 static fence fence_of_step(fsdpc_units units) {
-    fence f = fence_of(fsdpc_phase_of_units(units));
+    fence f = fence_of(phase_of_units(units));
     EACH_UNIT (unit, units) {
         fsdpc_model *model = unit->model;
         if (model->phase > f.turn.phase)

@@ -17,9 +17,8 @@
 fsdpc_status fsdpc_take_turn(fsdpc_unit *, fsdpc_member *, fsdpc_bucket *, fsdpc_turn,
                              fsdpc_event *);
 
-// That of a backward which reduces the member, or any of the units, with the present settings.
+// That of a backward which reduces the member, with the present settings.
 fsdpc_phase fsdpc_phase_of_member(const fsdpc_member *);
-fsdpc_phase fsdpc_phase_of_units(fsdpc_units);
 
 // The fence at the end of a forward. It is left out if this rank has asked for nothing.
 fsdpc_status fsdpc_fence_forward(fsdpc_model *, bool raised, fsdpc_event *);

@@ -73,7 +73,7 @@ static fsdpc_status cast(fsdpc_comm *comm, const char *name, fsdpc_ballot mine, 
 static int find_dissent(const fsdpc_comm *comm) {
     const fsdpc_ballot *all = comm->ballots;
     for (int r = 1; r < comm->host.world; r++)
-        if (all[r].sequence != all[0].sequence || !fsdpc_same_job(&all[0].request, &all[r].request))
+        if (!fsdpc_same_place(&all[0], &all[r]))
             return r;
     return 0;
 }
@@ -99,15 +99,17 @@ static fsdpc_status confirm(fsdpc_comm *comm, const fsdpc_turn *turn, fsdpc_subj
 
 // What the first round's ballots come to.
 typedef struct tally {
-    int winner;
+    int winner, dissent;
     uint32_t flags;   // of any rank
     bool same_offers; // and there are some
     bool even;        // all ranks are at the same point of the same phase
+    bool upset;       // they are not, or one has strayed from the schedule
 } tally;
 
 static tally count(fsdpc_comm *comm) {
     const fsdpc_ballot *all = comm->ballots;
-    tally t = {.same_offers = all[0].offer != 0, .even = !find_dissent(comm)};
+    int dissent = find_dissent(comm);
+    tally t = {.dissent = dissent, .same_offers = all[0].offer != 0, .even = !dissent};
     for (int r = 0; r < comm->host.world; r++) {
         const fsdpc_request *request = &all[r].request;
         if (fsdpc_precedes(request, &all[t.winner].request))
@@ -118,7 +120,8 @@ static tally count(fsdpc_comm *comm) {
                   (request->operation != FSDPC_FENCE || request->place == all[0].request.place);
         comm->out_of_step |= all[r].sequence != comm->sequence;
     }
-    if (!t.even || t.flags & FSDPC_STRAYED) {
+    t.upset = !t.even || t.flags & FSDPC_STRAYED;
+    if (t.upset) {
         comm->upsets++;
         comm->unease = 2; // this step, and the next, in which each rank prefetches by its own order
     }
@@ -128,7 +131,7 @@ static tally count(fsdpc_comm *comm) {
 static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_request *mine, tally t,
                            fsdpc_error *error) {
     const fsdpc_ballot *all = comm->ballots;
-    int dissent = find_dissent(comm);
+    int dissent = t.dissent;
     if (!comm->out_of_step)
         FSDPC_TRY(fsdpc_check_past(comm, all, error));
     if (comm->out_of_step || (dissent && t.flags & FSDPC_RIGID))
@@ -140,8 +143,7 @@ static fsdpc_status decide(fsdpc_comm *comm, fsdpc_turn *turn, const fsdpc_reque
     turn->errand = *winner;
     if (!dissent && winner->operation != FSDPC_FENCE)
         FSDPC_TRY(fsdpc_check_bucket(comm, turn->subject, all, error));
-    FSDPC_TRY(fsdpc_check_writes(comm, turn->subject->name, all, !dissent,
-                                 !t.even || t.flags & FSDPC_STRAYED, error));
+    FSDPC_TRY(fsdpc_check_writes(comm, turn->subject->name, all, !dissent, t.upset, error));
     // From here on, no rank can be ahead of another.
     bool is_meeting = winner->operation == FSDPC_ALL_REDUCE ||
                       (winner->operation == FSDPC_FENCE && winner->phase >= FSDPC_IN_SYNC);

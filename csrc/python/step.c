@@ -25,7 +25,7 @@ typedef struct py_model {
 #define UNIT(object) (&((py_unit *)(object))->unit)
 #define MODEL(object) (&((py_model *)(object))->model)
 
-PyObject *fsdpc_py_object_of(const fsdpc_unit *unit) {
+static PyObject *object_of(const fsdpc_unit *unit) {
     return (PyObject *)((char *)unit - offsetof(py_unit, unit));
 }
 
@@ -97,9 +97,8 @@ PyObject *fsdpc_py_report(const char *name, fsdpc_py_handler *handler, Py_ssize_
 }
 
 fsdpc_status fsdpc_py_prepare(fsdpc_unit *unit, fsdpc_operation purpose) {
-    return fsdpc_py_status(
-        fsdpc_py_done(PyObject_CallMethod((PyObject *)owner_of(unit->model), "prepare", "Oi",
-                                          fsdpc_py_object_of(unit), (int)purpose)));
+    return fsdpc_py_status(fsdpc_py_done(PyObject_CallMethod(
+        (PyObject *)owner_of(unit->model), "prepare", "Oi", object_of(unit), (int)purpose)));
 }
 
 fsdpc_status fsdpc_py_conclude(fsdpc_model *model) {
@@ -128,7 +127,7 @@ fsdpc_status fsdpc_py_volunteer(fsdpc_model *asker, fsdpc_unit *unit,
 
 // Drops the objects of the calls that the step has closed.
 static void trim_calls(fsdpc_unit *unit) {
-    PyObject *calls = ((py_unit *)fsdpc_py_object_of(unit))->calls;
+    PyObject *calls = ((py_unit *)object_of(unit))->calls;
     PyList_SetSlice(calls, unit->calls, PY_SSIZE_T_MAX, NULL);
 }
 
@@ -476,7 +475,7 @@ FSDPC_PY_EVENT(abandon, 3) {
 static PyObject *enlist(PyObject *self, PyObject *unused) {
     fsdpc_model *model = MODEL(self);
     for (int i = 0; i < model->units.count; i++) {
-        py_unit *unit = (py_unit *)fsdpc_py_object_of(model->units.at[i]);
+        py_unit *unit = (py_unit *)object_of(model->units.at[i]);
         if (unit->model == self)
             continue;
         if (running && unit->model && !keep_while_running(unit->model))
@@ -488,7 +487,7 @@ static PyObject *enlist(PyObject *self, PyObject *unused) {
 }
 
 static PyObject *lead(PyObject *self, void *unused) {
-    return Py_NewRef(MODEL(self)->lead ? fsdpc_py_object_of(MODEL(self)->lead) : Py_None);
+    return Py_NewRef(MODEL(self)->lead ? object_of(MODEL(self)->lead) : Py_None);
 }
 
 static PyObject *visits(PyObject *self, void *unused) {

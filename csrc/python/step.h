@@ -43,13 +43,12 @@ PyObject *fsdpc_py_report(const char *name, fsdpc_py_handler *, Py_ssize_t wante
 
 static inline fsdpc_status fsdpc_py_status(bool ok) { return ok ? FSDPC_OK : FSDPC_HOST; }
 
-// The host's functions for units and models, and the object that a unit is part of.
+// The host's functions for units and models.
 fsdpc_status fsdpc_py_prepare(fsdpc_unit *, fsdpc_operation purpose);
 fsdpc_status fsdpc_py_conclude(fsdpc_model *);
 fsdpc_status fsdpc_py_join(fsdpc_model *);
 fsdpc_status fsdpc_py_search(fsdpc_model *, fsdpc_search *);
 fsdpc_status fsdpc_py_volunteer(fsdpc_model *asker, fsdpc_unit *, const fsdpc_request *);
-PyObject *fsdpc_py_object_of(const fsdpc_unit *);
 
 // ---- storage.c: the methods of _C.Memory
 

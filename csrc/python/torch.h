@@ -15,7 +15,7 @@
     X(__enter__) X(__exit__) X(__torch_function__) X(_base) X(_is_profiler_enabled) \
     X(_local_tensor) X(_post_accumulate_grad_hooks) X(_spec) X(_version) X(began) X(come_back) \
     X(deliver) X(exposed) X(finish_reduction) X(flat) X(gather) X(give_way) X(grad) X(grad_dtype) \
-    X(gradients) X(inputs) X(is_as_planned) X(is_in_place) X(is_outdated) X(is_settled) X(name) \
+    X(gradients) X(inputs) X(is_as_planned) X(is_in_place) X(is_outdated) X(is_settled) \
     X(nbytes) X(note_writes) X(outcome) X(pass_to_replicas) X(prefetch) X(ready) X(release) \
     X(requires_grad) X(resizable) X(resize_) X(roster) X(serve_gather) X(serve_replicas) \
     X(start_reduction) X(take_gradients) X(touches) X(trainable) X(views) X(was_lent)

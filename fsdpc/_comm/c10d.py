@@ -91,11 +91,6 @@ class Peers:
         _wait_all([work.wait])
         return received.numpy().tobytes()
 
-    def waits_for(self, messages: list[tuple[int, dist.Work]]) -> list[Wait]:
-        """Of messages, each with the rank at its other end, whom a failure names."""
-        timeout = groups.timeout_of(self.group, self.device)
-        return [functools.partial(_wait_for, self.names[r], work, timeout) for r, work in messages]
-
 
 class Fabric:
     """The collectives of csrc/transport/fabric.h. Each buffer has one row for each rank."""
@@ -170,7 +165,8 @@ class Fabric:
         others = [(peers.rank + step) % peers.world for step in range(1, peers.world)]
         works = [(r, group.recv([received[r]], r, tag)) for r in reversed(others)]
         works += [(r, group.send([sent[r]], r, tag)) for r in others]
-        return peers.waits_for(works)
+        timeout = groups.timeout_of(group, peers.device)
+        return [functools.partial(_wait_for, peers.names[r], work, timeout) for r, work in works]
 
 
 def waits_of(work: dist.Work | None) -> list[Wait]:

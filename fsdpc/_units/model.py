@@ -94,8 +94,7 @@ class Model(_C.Model):
         self.has_run |= lead.is_root
         self.stream = self._streams.current_stream()
         self._await_optimizer()
-        if self.may_differ:
-            self.meet()
+        self.meet()
 
     def _await_optimizer(self) -> None:
         if self.optimizer_event is not None:
@@ -150,6 +149,7 @@ class Model(_C.Model):
         elif self.is_last_backward:
             self.free_spares()
         self.backward = None
+        self.note_unsettled()
 
     def note_unsettled(self) -> None:
         if self.has_unsynced or self.finalizing or self.backward is not None:
@@ -302,8 +302,7 @@ class _Backward:
 
 
 def end_backward(models: list[Model], spent: bool) -> None:
-    first, everyone = models[0], set(models)
-    units = units_of(models)
+    first, units = models[0], units_of(models)
     for model in models:
         model.start_last_reductions(model.units, spent)
     syncs = any(model.units[0].options.sync and not model.is_selective for model in models)
@@ -315,7 +314,6 @@ def end_backward(models: list[Model], spent: bool) -> None:
             for unit in late:
                 unit.start_sync()
     first.await_shards(units)
-    finish(everyone)
+    finish(set(models))
     for model in models:
         model.close_backward()
-        model.note_unsettled()

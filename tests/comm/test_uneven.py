@@ -255,14 +255,18 @@ def test_a_model_that_all_ranks_have_put_away_is_not_gathered(rank, world):
 @on_the_cpu
 @on_ranks(2)
 def test_a_rank_need_not_step_a_unit_of_which_it_has_no_rows(rank, world):
-    model = fsdpc.fully_shard(nn.Sequential(nn.Linear(8, 8), fsdpc.fully_shard(nn.Linear(8, 1))))
+    twins = Twins(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)), rank, world)
+    model = twins.shard("1", "").model
     optimizer = Descent([p for p in model.parameters() if p.to_local().numel()])
     losses = []
     for _ in range(6):
-        losses.append(score(model(batch(0, 0))))
+        losses.append(score(model(batch(0, 0))) / 8)  # at the full rate, descent overshoots
         losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        twins.oracle.backward(lambda whole, *_: score(whole(batch(0, 0))) / 8, 0)
+        for each in optimizer, Descent(twins.oracle.model.parameters()):
+            each.step()
+            each.zero_grad()
+        twins.check_parameters()
     assert losses[-1] < losses[0]
 
 

@@ -18,6 +18,7 @@ __all__ = [
     "UnshardHandle",
     "clip_grad_norm_",
     "experimental",
+    "export",
     "flat",
     "fully_shard",
     "gathered",
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from fsdpc._clip import clip_grad_norm_
     from fsdpc._compat.dtensors import DataParallelMeshDims
     from fsdpc._compat.fsdp2 import GradientReductionHandle
+    from fsdpc._export import export
     from fsdpc._gathered import gathered
     from fsdpc._join import join
     from fsdpc._module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
@@ -52,6 +54,7 @@ else:
         "fsdpc._clip": ["clip_grad_norm_"],
         "fsdpc._compat.dtensors": ["DataParallelMeshDims"],
         "fsdpc._compat.fsdp2": ["GradientReductionHandle"],
+        "fsdpc._export": ["export"],
         "fsdpc._join": ["join"],
         "fsdpc._module": ["FSDPModule", "register_fsdp_forward_method", "share_comm_ctx"],
         "fsdpc._patch": ["patch_torch"],

@@ -1,0 +1,127 @@
+"""`export`: a model as a folder of safetensors, written by one rank, one tensor at a time."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fsdpc import _compat
+from fsdpc._export.contents import Contents, File, contents_of, state_of, unwrapped
+from fsdpc._export.folder import Stage, staged
+from fsdpc._export.party import Party
+from fsdpc._export.tensor_file import TensorFile, check_dtype
+from fsdpc._export.whole import check_layout, whole_of
+from fsdpc._units.tree import units_in
+
+
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None
+) -> None:
+    """Write a model's weights to a folder as safetensors, without ever holding them all.
+
+    Call it on every rank of the model's mesh. A Transformers model gets its configuration too, and
+    of a PEFT model only the adapters are written, so `from_pretrained` opens the folder.
+
+    Args:
+        model: A module, sharded by fsdpc, by FSDP2 or not at all.
+        folder: Where the first rank writes. A model that is there is replaced in one step, and
+            other files stay.
+        dtype: What floating-point tensors are cast to. By default each keeps its master dtype.
+
+    Example::
+
+        fsdpc.export(model, "tuned", dtype=torch.bfloat16)
+        if dist.get_rank() == 0:
+            tokenizer.save_pretrained("tuned")
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export takes an nn.Module, not {type(model).__name__}")
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path, not {type(folder).__name__}")
+    if not os.fspath(folder):
+        raise ValueError('folder is empty; pass "." for the current directory')
+    if dtype is not None:
+        check_dtype(dtype)
+    whole = [unit for unit in units_in(model) if unit.is_suspended]
+    if any(unit.casts for unit in whole):
+        raise ValueError("the model is gathered with mixed_precision=True; export it outside that")
+
+    path, state = Path(folder), state_of(model)
+    party = Party(state.values(), f"export to {path}", alone=bool(whole))
+    with torch.no_grad(), unwrapped(model) as plain, contextlib.ExitStack() as stack:
+        with party.together():
+            contents = contents_of(plain, state, dtype)
+            for file in contents.files:
+                for piece in file.pieces:
+                    for name, (tensor, _) in piece.sources.items():
+                        check_layout(name, tensor)
+        party.compare({"folder": str(path), "dtype": str(dtype), "model": _digest(contents)})
+        with party.together():
+            stage = stack.enter_context(staged(path)) if party.writes else None
+        progress = _Progress(path, sum(file.nbytes for file in contents.files))
+        for file in contents.files:
+            _write(file, stage, party, progress)
+        with party.together():
+            if stage is not None:
+                stage.commit(contents.texts, contents.replaces)
+                stack.close()
+                progress.show("done")
+
+
+def _write(file: File, stage: Stage | None, party: Party, progress: "_Progress") -> None:
+    with contextlib.ExitStack() as stack:
+        with party.together():
+            if stage is not None:
+                out = TensorFile(
+                    stack.enter_context(stage.open(file.name)), file.tensors, file.ties
+                )
+        for piece in file.pieces:
+            wholes = {}
+            for name, (tensor, dtype) in piece.sources.items():
+                with _compat.quick_attributes():
+                    wholes[name] = whole_of(tensor, dtype, party)
+            with party.together():
+                if stage is not None:
+                    progress.add(out.write(piece.convert(wholes)))
+        with party.together():
+            if stage is not None:
+                out.finish()
+                stack.close()
+
+
+def _digest(contents: Contents) -> str:
+    """Of all that decides which collectives follow."""
+    described = [
+        (name, tensor.shape, dtype, getattr(tensor, "placements", None))
+        for file in contents.files
+        for piece in file.pieces
+        for name, (tensor, dtype) in piece.sources.items()
+    ]
+    return (
+        f"{len(described)} tensors, hash {hashlib.sha256(repr(described).encode()).hexdigest():.8}"
+    )
+
+
+class _Progress:
+    """On stderr: a line that is redrawn in a terminal, and a new one now and then in a log."""
+
+    def __init__(self, folder: Path, total: int) -> None:
+        self._folder, self._total, self._done, self._next = folder, total, 0, 0.0
+
+    def add(self, nbytes: int) -> None:
+        self._done += nbytes
+        if time.monotonic() >= self._next:
+            self.show(f"{self._done / max(self._total, 1):.0%}")
+
+    def show(self, state: str) -> None:
+        sizes = f"{self._done / 2**20:,.1f} of {self._total / 2**20:,.1f} MiB"
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # nobody is listening
+            redraws = sys.stderr.isatty() and state != "done"
+            self._next = time.monotonic() + (0.1 if redraws else 5)
+            line = f"fsdpc: exporting to {self._folder}: {sizes}, {state}"
+            print(line, end="\r" if redraws else "\n", file=sys.stderr, flush=True)

@@ -366,6 +366,7 @@ class Unit:
     gathers_in_backward: bool
     is_guessed: bool
     is_hooked: bool
+    is_visited: bool
     is_suspended: bool
     def __init__(self, modules: int, /) -> None: ...
     @property

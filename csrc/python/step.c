@@ -375,6 +375,7 @@ static PyMemberDef unit_members[] = {
     FSDPC_PY_FLAG(gathers_in_backward, py_unit, unit.gathers_in_backward),
     FSDPC_PY_FLAG(is_guessed, py_unit, unit.guessed),
     FSDPC_PY_FLAG(is_hooked, py_unit, unit.hooked),
+    FSDPC_PY_FLAG(is_visited, py_unit, unit.visited),
     FSDPC_PY_FLAG(is_suspended, py_unit, unit.suspended),
     {0},
 };

@@ -1,6 +1,7 @@
 """Every private torch name, and every difference between torch versions, that fsdpc relies on."""
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -44,10 +45,31 @@ def call_at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def before_backwards(look: Callable[[list[Any]], None]) -> None:
+    """Show `look` the root nodes of every backward and `autograd.grad`."""
+    original = torch.autograd._engine_run_backward
+
+    @hide_from_compiler
+    def show(outputs: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            look(
+                [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
+            )
+
+    @functools.wraps(original)
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        show(outputs)
+        return original(outputs, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
+
+
 # These run for every unit and step, so they are not wrapped in Python functions.
 
 # A number for the running backward, or -1.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
+# The one whose hooks are running.
+current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
 # Grows whenever this thread adds a node to an autograd graph.
 nodes_recorded: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 # What `nodes_recorded` gave just before a node was made.

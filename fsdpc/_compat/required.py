@@ -12,6 +12,7 @@ NAMES = {
         _C._autograd._get_current_graph_task_keep_graph
         autograd._is_checkpoint_valid
         _C._autograd._unsafe_set_version_counter
+        _C._current_autograd_node
         _C._current_graph_task_id
         _C._disabled_torch_function_impl
         _C._dynamo.eval_frame._FrameAction
@@ -37,6 +38,7 @@ NAMES = {
         _foreach_mul_
         _foreach_norm
         _ops.OpOverloadPacket
+        autograd._engine_run_backward
         autograd._get_sequence_nr
         autograd.forward_ad._current_level
         autograd.profiler._is_profiler_enabled

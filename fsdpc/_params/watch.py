@@ -92,7 +92,11 @@ class Loan(Watch):
 
     @_compat.hide_from_compiler
     def handle(self, func: Function, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if _compat.in_backward() or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return self.bypass(func, types, args, kwargs or {})
+        if _compat.in_backward():
+            if func not in _OF_THE_SHARD:
+                _gather_again(tensors_in(args, kwargs or {}))
             return self.bypass(func, types, args, kwargs or {})
         if func in _OF_THE_SHARD and self.root is None and (slot := self.slot()) is not None:
             return func(slot.shard, *args[1:], **(kwargs or {}))
@@ -194,7 +198,7 @@ def _read(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
             # An optimizer makes its state with a `memory_format`, and is quicker without a watch.
             if not (kind.is_blank and "memory_format" in kwargs) and result is not None:
                 _pass_on(func, args, kwargs, operands, result)
-            if records and loans:
+            if loans and torch.is_grad_enabled():
                 _gather_before_backward(loans, result)
             return result
     return _on_whole_values(func, kind, args, kwargs)
@@ -221,6 +225,13 @@ def _gather_before_backward(loans: list[Tensor], result: Any) -> None:
         for bucket in buckets if tensor.grad_fn is not None else ():
             if bucket is not None and (unit := bucket.unit()) is not None:
                 tensor.grad_fn.register_prehook(functools.partial(_reach_use, unit))  # type: ignore[union-attr]
+
+
+def _gather_again(operands: list[Tensor]) -> None:
+    """A custom Function's backward reads what it has saved."""
+    for slot in filter(None, (_slot_of(each) for each in operands if type(watch_of(each)) is Loan)):
+        if (bucket := bucket_of(slot)) and not bucket.core.gathered and (unit := bucket.unit()):
+            unit.reach_use()
 
 
 @_compat.hide_from_compiler

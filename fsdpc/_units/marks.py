@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fsdpc import _C, _compat
 from fsdpc._compat import transforms
+from fsdpc._units.detours import MARKS, Span
 
 clock = itertools.count()
 _time = operator.attrgetter("returned_at")
@@ -35,10 +36,12 @@ class Visit:
     returned_at = source = -1  # if it returns an older tensor: the time, and that node's number
     backward = -1  # the last one that has reached it
 
-    def __init__(self, unit: _C.Unit) -> None:
+    def __init__(self, unit: _C.Unit, is_recorded: bool) -> None:
+        """A recomputation is not recorded: its unit stays gathered."""
         self.unit = unit
         self.began = next(clock)
         self.inputs = 0  # how many need a gradient
+        self.span = Span(unit) if is_recorded else None
 
     def watch(self, tensor: torch.Tensor, number: int | None) -> None:
         """Mark an input. `number` is its node's, if that is sure to run after all of the visit."""
@@ -65,12 +68,17 @@ class Visit:
         if time < _bypassed.latest:
             _bypassed.catch_up(time, number)
         self.unit.reach_output(self, time)
+        if self.span is not None:
+            self.span.reach_output()
 
     @_compat.hide_from_compiler
     def _reach_input(self, number: int, gradient: torch.Tensor | None) -> None:
         if self.began < _bypassed.latest and gradient is not None:
             _bypassed.catch_up(self.began, number)
         self.unit.reach_input(self)
+        is_inside = self.span is not None and self.backward == _compat.current_backward()
+        if is_inside and MARKS not in (node := _compat.current_node()).metadata:
+            self.span.scout_on(node)  # type: ignore[union-attr]
         if torch.is_grad_enabled():
             self._mark_gradient(gradient)
 
@@ -127,11 +135,11 @@ _bypassed = _Bypassed()
 def hook(node: Any, reach: Callable[..., None]) -> None:
     """Mark a node. Units that are further in have marked it earlier, but must be reached later."""
     marks = [(reach, node.register_prehook(reach))]
-    for inner, handle in node.metadata.get(hook, ()):
+    for inner, handle in node.metadata.get(MARKS, ()):
         handle.remove()
         if inner is not reach:
             marks.append((inner, node.register_prehook(inner)))
-    node.metadata[hook] = marks
+    node.metadata[MARKS] = marks
 
 
 def enclose(hooks: dict[int, Any], count: int, reach: Callable[..., None]) -> None:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fsdpc import _C, _compat
@@ -15,6 +16,7 @@ from fsdpc._params.bucket import Bucket, Options
 from fsdpc._params.slots import Slot
 from fsdpc._params.subclasses import SubclassBucket
 from fsdpc._units.call import Call
+from fsdpc._units.detours import close_spans, scout_backwards
 from fsdpc._units.marks import Visit
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,6 +40,7 @@ class Unit(_C.Unit):
         self._by_key: dict[object, Bucket] = {}
         self.casts = True  # its policy applies to inputs and outputs
         self.set_slots(slots)
+        scout_backwards()
 
     def modules(self) -> list[nn.Module]:
         return [module for reference in self._modules if (module := reference()) is not None]
@@ -121,7 +124,8 @@ class Unit(_C.Unit):
         entry = self.enter(call := Call(module))
         visit = self._visit() if entry == _C.VISITS else None
         if entry & _C.VISITS and visit is None:
-            self._visit = weakref.ref(visit := Visit(self))
+            records = torch.is_grad_enabled() and _compat.current_backward() < 0
+            self._visit = weakref.ref(visit := Visit(self, records))
             for number, reference in enumerate(self._modules):
                 if reference() is None:
                     self.pass_over(number)
@@ -147,7 +151,10 @@ class Unit(_C.Unit):
     @_compat.hide_from_compiler
     def close_call(self, module: nn.Module | None, *_: Any) -> None:
         """Runs whether forward returned or raised."""
-        self.leave(self._numbers.get(id(module), -1))
+        try:
+            self.leave(self._numbers.get(id(module), -1))
+        finally:
+            close_spans()
 
     @_compat.hide_from_compiler
     def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fsdpc import MixedPrecisionPolicy, _compat, fully_shard
+from fsdpc import MixedPrecisionPolicy, fully_shard
 
 
 @dataclasses.dataclass
@@ -296,24 +296,6 @@ def test_a_side_loss_may_be_the_only_loss(rank, world):
         return model.inner.side
 
     nested(rank, world, keep_side_loss).train(side_loss, steps=2)
-
-
-@pytest.mark.skipif(not _compat.CAN_GUARD, reason="this torch cannot guard freed storage")
-@on_ranks(2)
-def test_a_backward_that_bypasses_the_outputs_raises_until_the_unit_stays_gathered(rank, world):
-    def from_a_hook(model, rank, index):
-        kept = []
-        with model.inner.a.register_forward_hook(lambda _, __, output: kept.append(output)):
-            model(batch(rank, index))
-        return score(kept[0])
-
-    twins = nested(rank, world)
-    # Where backward first takes a view of the weight, torch checks its bounds before our guard.
-    with pytest.raises(RuntimeError, match=r"reshard_after_forward=False|storage of size 0"):
-        twins.backward(from_a_hook)
-    twins.model.inner.set_reshard_after_forward(False)
-    twins.model.zero_grad()
-    twins.train(from_a_hook, steps=2)
 
 
 @on_ranks(2)

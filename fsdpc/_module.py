@@ -18,6 +18,7 @@ from fsdpc import _C, _compat
 from fsdpc._compat import devices, fsdp2
 from fsdpc._params.reduce_hooks import InputFunction, ResultHook
 from fsdpc._params.slots import grad_dtypes_kept
+from fsdpc._units import buffers
 from fsdpc._units.copying import copy_module
 from fsdpc._units.model import Units, model_of
 from fsdpc._units.tree import unit_of, units_in
@@ -456,6 +457,7 @@ class FSDPModule(_TorchModule):
             result = convert(*args, **kwargs)
         for bucket in unit.buckets:
             bucket.refresh()
+        buffers.check_again(cast(nn.Module, self))
         return result
 
     def _get_fsdp_state(self) -> Any:
@@ -534,6 +536,7 @@ class _ForwardMethod:
         self._module, self._method = module, method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        buffers.check(self._module)
         return _unit(self._module).call_method(self._method, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
-from fsdpc import _compat, _state_dict
+from fsdpc import _compat, _resume, _state_dict
 from fsdpc._comm.mesh import DataMesh, data_mesh, default_mesh
 from fsdpc._compat import clipping, fsdp2
 from fsdpc._module import FSDPModule, add_methods
@@ -20,7 +20,7 @@ from fsdpc._params.sharding import sharding_of
 from fsdpc._params.slots import UNIT, Slot, owner_of, successor_of
 from fsdpc._params.watch import watched
 from fsdpc._policy import MixedPrecisionPolicy, check_policy, override_of
-from fsdpc._units import fsdp2_state, optimizer_hooks
+from fsdpc._units import buffers, fsdp2_state, optimizer_hooks
 from fsdpc._units.model import link
 from fsdpc._units.roots import roots_beside
 from fsdpc._units.strays import IGNORED
@@ -108,9 +108,11 @@ def fully_shard(  # type: ignore[misc]
         _state_dict.register_hooks(holder)
     for root in modules:
         _attach(root, unit)
+        buffers.adopt(root)
     roots_beside(unit).add(unit)
     link(unit)
     optimizer_hooks.register_hooks()
+    _resume.register_hooks()
     clipping.mend_the_inf_norm()
     fsdp2_state.follow_split_backwards()
     return module

@@ -13,6 +13,7 @@ from fsdpc._compat import dtensors, grad_dtypes, overrides
 from fsdpc._params.bucket import bucket_of
 from fsdpc._params.slots import Slot, owner_of, slots_of
 from fsdpc._params.watch import watched
+from fsdpc._units import buffers
 from fsdpc._units.model import link
 from fsdpc._units.roots import roots_beside
 from fsdpc._units.tree import units_in
@@ -55,6 +56,7 @@ def copy_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
             for name in ("forward_prefetch", "backward_prefetch"):
                 targets = [memo.get(id(target)) for target in getattr(unit, name)]
                 setattr(memo[id(unit)], name, tuple(filter(None, targets)))
+    buffers.adopt(twin)
     return twin
 
 

@@ -62,7 +62,7 @@ def shards_behind(params: list[torch.Tensor]) -> list[torch.Tensor]:
     return list({id(shard): shard for shard in shards}.values())
 
 
-def _params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+def params_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
@@ -70,6 +70,10 @@ def _units_holding(params: Iterable[torch.Tensor]) -> dict[Unit, None]:
     """In the parameters' order, which is the same on every rank."""
     buckets = dict.fromkeys(bucket_of(slot) for slot in holders_of(dict.fromkeys(map(id, params))))
     return dict.fromkeys(filter(None, (bucket.unit() for bucket in buckets if bucket is not None)))
+
+
+def steps_shards(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(_units_holding(params_of(optimizer)))
 
 
 def settle_gradients(params: Iterable[torch.Tensor], what: str) -> None:
@@ -98,7 +102,7 @@ def _before_clipping(params: Any) -> Any:
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     _settle_for_step(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure) or not _units_holding(_params_of(optimizer)):
+    if not callable(closure) or not steps_shards(optimizer):
         return None
 
     def settling() -> Any:
@@ -113,7 +117,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
 
 @_compat.hide_from_compiler
 def _settle_for_step(optimizer: torch.optim.Optimizer) -> None:
-    params = list(_params_of(optimizer))
+    params = list(params_of(optimizer))
     # One that was displaced has a weak reference.
     if any(map(weakref.getweakrefcount, params)) or not {DTensor}.issuperset(map(type, params)):
         params = _take_shards(optimizer)
@@ -126,7 +130,7 @@ def _settle_for_step(optimizer: torch.optim.Optimizer) -> None:
 def _take_shards(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """An optimizer that was given a gathered parameter trains its shard."""
     named: dict[int, Any] = {}  # by shard: the one entry that stays
-    for param in _params_of(optimizer):
+    for param in params_of(optimizer):
         if (slot := slot_of_leaf(param)) is not None:
             if optimizer.state.get(param):
                 raise RuntimeError(
@@ -139,7 +143,7 @@ def _take_shards(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         shards = [p if (slot := slot_of_leaf(p)) is None else slot.shard for p in group["params"]]
         pairs = zip(group["params"], shards, strict=True)
         group["params"][:] = [shard for p, shard in pairs if named.get(id(shard), p) is p]
-    return list(_params_of(optimizer))
+    return list(params_of(optimizer))
 
 
 def _refuse_displaced_parameters(params: list[torch.Tensor]) -> None:
@@ -158,12 +162,12 @@ def _refuse_displaced_parameters(params: list[torch.Tensor]) -> None:
 
 def _units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
     """Looking them up takes a call for each parameter, so that is done only after a change."""
-    key = [Slot.changes, *map(id, _params_of(optimizer))]
+    key = [Slot.changes, *map(id, params_of(optimizer))]
     known = _stepped.get(optimizer)
     if known is None or known[0] != key:
         known = _stepped[optimizer] = (
             key,
-            [*map(weakref.ref, _units_holding(_params_of(optimizer)))],
+            [*map(weakref.ref, _units_holding(params_of(optimizer)))],
         )
     return list(filter(None, map(weakref.ref.__call__, known[1])))
 
@@ -186,7 +190,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def _unscale(optimizer: torch.optim.Optimizer, unscale: Any) -> Any:
     """A scaler finds an overflow on one rank's rows, and every rank must skip the step."""
-    params = list(_params_of(optimizer))
+    params = list(params_of(optimizer))
     is_ours = isinstance(optimizer, optimizers.ScalesItsGradients)
     if not (is_ours or any(owner_of(param) or type(param) is Leaf for param in params)):
         return unscale()
@@ -211,7 +215,7 @@ def _drop_unsynced(params: Iterable[torch.Tensor]) -> None:
 
 @_compat.hide_from_compiler
 def _zero_optimizer(optimizer: torch.optim.Optimizer, zero: Any) -> None:
-    params = list(_params_of(optimizer))
+    params = list(params_of(optimizer))
     if unsettled:
         _drop_unsynced(params)
     if params and owner_of(params[0]) and {DTensor}.issuperset(map(type, params)):
@@ -234,7 +238,7 @@ def _zero_module(module: nn.Module, zero: Any) -> None:
 
 def _check_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
-    for param, number in zip(_params_of(optimizer), numbers, strict=False):
+    for param, number in zip(params_of(optimizer), numbers, strict=False):
         if (slot := owner_of(param)) is not None:
             for key, value in saved.get("state", {}).get(number, {}).items():
                 check_own_part(value, slot.shard, f"the {key} of {slot.name}")

@@ -1,0 +1,70 @@
+"""Where torch's distributed checkpoints handle an optimizer's state."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _states() -> Any:
+    return importlib.import_module("torch.distributed.checkpoint.state_dict")
+
+
+def around_making_state(around: Callable[[Any, Callable[[], None]], None]) -> None:
+    """`around(optimizer, make)`. That steps an optimizer without state, at no learning rate."""
+    _wrap(_states(), "_init_optim_state", lambda make, own: around(own, lambda: make(own)))
+
+
+def before_getting_state(note: Callable[[nn.Module, Any], None]) -> None:
+    """`note(model, optimizer)`."""
+
+    def get(original: Any, model: nn.Module, optimizers: Any, info: Any) -> Any:
+        for optimizer in optimizers:
+            note(model, optimizer)
+        return original(model, optimizers, info)
+
+    _wrap(_states(), "_get_optim_state_dict", get)
+
+
+def around_setting_state(around: Callable[..., None]) -> None:
+    """`around(model, optimizer, saved, is_broadcast, load)`."""
+
+    def set_(original: Any, model: nn.Module, optimizers: Any, saved: Any, info: Any) -> None:
+        for optimizer in optimizers:
+            load = functools.partial(original, model, (optimizer,), saved, info)
+            around(model, optimizer, saved, info.broadcast_from_rank0, load)
+
+    _wrap(_states(), "_load_optim_state_dict", set_)
+
+
+def before_planning_a_load(fit: Callable[[Any, dict[str, Any]], None]) -> None:
+    """`fit(destination, stored)`, where `stored` describes the checkpoint's entries by key."""
+
+    def set_up(
+        original: Any, planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **rest: Any
+    ) -> None:
+        if metadata is not None and planner.flatten_state_dict:
+            fit(state_dict, metadata.state_dict_metadata)
+        original(planner, state_dict, metadata, *args, **rest)
+
+    planners = importlib.import_module("torch.distributed.checkpoint.default_planner")
+    _wrap(planners.DefaultLoadPlanner, "set_up_planner", set_up)
+
+
+def saved_names(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters by their names in a checkpoint, which leave out torch's wrappers."""
+    names_of = _states()._get_fqns
+    return {name: p for key, p in model.named_parameters() for name in names_of(model, key)}

@@ -120,10 +120,13 @@ def test_trainer(rank, world, tmp_path, option):
     want = plain(tokens, labels=tokens).loss.item()
     assert end["metrics"]["eval_loss"] == pytest.approx(want, rel=TOLERANCE)
     assert_generates_alike(end["model"], plain.eval(), rank)
-    dist.barrier()
     saved = AutoModelForCausalLM.from_pretrained("trained")
     assert saved.config.architectures == ["LlamaForCausalLM"]
     assert_sharded_like(end["model"], saved)
+
+    end["trainer"].save_model("gathered")
+    dist.barrier()
+    assert_sharded_like(end["model"], AutoModelForCausalLM.from_pretrained("gathered"))
 
     resume = 'trainer.train(resume_from_checkpoint="output/checkpoint-2")'
     resumed = run(script.replace("trainer.train()", resume), until="metrics =")
@@ -174,7 +177,6 @@ def test_lora(rank, world, tmp_path):
     assert_generates_alike(model, plain, rank)
     with model.disable_adapter(), plain.disable_adapter():
         assert_generates_alike(model, plain, rank)
-    dist.barrier()
     base = run(script, until="model =")["base"]
     assert_sharded_like(model, PeftModel.from_pretrained(base, "adapters"))
 

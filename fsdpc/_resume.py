@@ -23,6 +23,7 @@ from fsdpc._units.optimizer_hooks import params_of, settle_gradients, steps_shar
 
 # For each optimizer whose state has been asked for: its parameters' positions, by saved name.
 _named: weakref.WeakKeyDictionary[Optimizer, dict[str, int]] = weakref.WeakKeyDictionary()
+_may_be_new: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -95,17 +96,20 @@ def _rewind(optimizer: Optimizer, state: dict[str, Any], group: dict[str, Any]) 
 
 def _start_undampened(optimizer: Optimizer) -> None:
     """SGD does not dampen a first gradient, and knows that by having no momentum at all."""
-
-    @_compat.hide_from_compiler
-    def forget(own: Optimizer, *_: Any) -> None:
-        handle.remove()
-        momenta = [value for state in own.state.values() for value in state.values()]
-        if not any(local.any() for local in locals_of(momenta) if local is not None):
-            own.state.clear()
-
     groups = optimizer.param_groups
     if isinstance(optimizer, torch.optim.SGD) and any(group["dampening"] for group in groups):
-        handle = optimizer.register_step_pre_hook(forget)
+        if optimizer not in _may_be_new:
+            optimizer.register_step_pre_hook(_forget_zero_momenta)
+        _may_be_new[optimizer] = True
+
+
+@_compat.hide_from_compiler
+def _forget_zero_momenta(optimizer: Optimizer, *_: Any) -> None:
+    if _may_be_new[optimizer]:
+        _may_be_new[optimizer] = False
+        momenta = [value for state in optimizer.state.values() for value in state.values()]
+        if not any(local.any() for local in locals_of(momenta) if local is not None):
+            optimizer.state.clear()
 
 
 # ---- Reading a checkpoint
@@ -122,9 +126,10 @@ def _fit_to_checkpoint(destination: Any, stored: dict[str, Any]) -> None:
         for prefix, node in list(_mappings(destination, "")):
             is_nested = isinstance(node.get("state"), MutableMapping) and "param_groups" in node
             entries = _entries_by_name(dict(_leaves(node)) if is_nested else node, "", named)
-            is_own = _shares_state(optimizer, entries) or (
-                not (entries or optimizer.state) and named.keys() <= _listed_in(node)  # all frozen
-            )
+            if any(optimizer.state.values()):
+                is_own = _shares_state(optimizer, entries)
+            else:  # its parameters are all frozen, or torch took empty entries for state
+                is_own = not entries and named.keys() <= _listed_in(node)
             if not is_own or not (saved := _entries_by_name(stored, prefix, named)):
                 continue
             for name in entries.keys() - saved.keys():
@@ -199,14 +204,14 @@ def _room_for(entry: Any, param: Tensor) -> Tensor | None:
 
 
 def _set_state(
-    model: nn.Module, optimizer: Optimizer, saved: Any, is_broadcast: bool, load: Callable[[], None]
+    model: nn.Module, optimizer: Optimizer, saved: Any, options: Any, load: Callable[[], None]
 ) -> None:
     """Torch goes by `requires_grad`, so for a while that says which parameters have state."""
     if not steps_shards(optimizer):
         return load()
     named = _names_in(model, optimizer)
     verdicts = [_has_state(saved, named)]
-    if is_broadcast:
+    if options.broadcast_from_rank0:
         dist.broadcast_object_list(verdicts, src=0)
     with contextlib.ExitStack() as stack:
         for name, has_state in verdicts[0].items():
@@ -215,8 +220,9 @@ def _set_state(
                 stack.callback(_require_grad, param, not has_state)
                 _require_grad(param, has_state)
         before = dict(optimizer.state)
-        if any(bool(before.get(named[name])) != has for name, has in verdicts[0].items()):
-            optimizer.state.clear()  # which torch takes as the layout of what it loads
+        differs = any(bool(before.get(named[name])) != has for name, has in verdicts[0].items())
+        if differs and (options.full_state_dict or "state" not in saved):
+            optimizer.state.clear()  # torch makes it afresh, as the layout of what it loads
         try:
             load()
         except BaseException:

@@ -40,12 +40,12 @@ def before_getting_state(note: Callable[[nn.Module, Any], None]) -> None:
 
 
 def around_setting_state(around: Callable[..., None]) -> None:
-    """`around(model, optimizer, saved, is_broadcast, load)`."""
+    """`around(model, optimizer, saved, options, load)`."""
 
     def set_(original: Any, model: nn.Module, optimizers: Any, saved: Any, info: Any) -> None:
         for optimizer in optimizers:
             load = functools.partial(original, model, (optimizer,), saved, info)
-            around(model, optimizer, saved, info.broadcast_from_rank0, load)
+            around(model, optimizer, saved, info, load)
 
     _wrap(_states(), "_load_optim_state_dict", set_)
 

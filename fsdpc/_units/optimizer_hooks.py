@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from fsdpc import _compat
 from fsdpc._comm.across import combined
-from fsdpc._compat import clipping, optimizers
+from fsdpc._compat import clipping, optimizers, overrides
 from fsdpc._compat.adam import step_adam_locally
 from fsdpc._params.bucket import Bucket, bucket_of
 from fsdpc._params.leaves import Leaf, slot_of_leaf
@@ -44,6 +44,7 @@ def register_hooks() -> None:
     optimizers.around_unscaling(_unscale)
     optimizers.around_zero_grad(_zero_optimizer, _zero_module)
     optimizers.before_loading(_check_state)
+    optimizers.before_adafactor_steps(_watch_state)
 
 
 def _slot_behind(param: torch.Tensor) -> Slot | None:
@@ -242,3 +243,12 @@ def _check_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> Non
         if (slot := owner_of(param)) is not None:
             for key, value in saved.get("state", {}).get(number, {}).items():
                 check_own_part(value, slot.shard, f"the {key} of {slot.name}")
+
+
+def _watch_state(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+    """Adafactor takes the `item()` of its update's norm, where DTensor gives this rank's part."""
+    for param in group["params"]:
+        if (slot := owner_of(param)) is not None:
+            for value in optimizer.state.get(param, {}).values():
+                if type(value) is DTensor:
+                    vars(value).setdefault(overrides.KEY, slot.watch)

@@ -4,8 +4,10 @@ import functools
 
 import pytest
 import torch
-from oracle import FP32_ROUNDING, Twins, assert_same, assert_shard_of
+import torch.distributed as dist
+from oracle import FP32_ROUNDING, Twins, assert_same, assert_shard_of, batch_loss
 from ranks import on_ranks
+from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from toys import MIXED, Stack
 
@@ -43,6 +45,61 @@ def test_an_optimizer_steps_the_shards_as_it_would_the_whole(rank, world, name, 
     options = {"foreach": False} if variant == "loop" else {variant: True}
     twins = Twins(Stack, rank, world).shard(*Stack.UNITS, mp_policy=MIXED)
     train_with(twins, functools.partial(OPTIMIZERS[name], **options))
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("foreach", [False, True], ids=["loop", "foreach"])
+@pytest.mark.parametrize(
+    "name", ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop"]
+)
+def test_so_do_torchs_other_optimizers(rank, world, name, foreach):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS, mp_policy=MIXED)
+    train_with(twins, functools.partial(getattr(torch.optim, name), lr=0.1, foreach=foreach))
+
+
+@on_ranks(3)
+def test_adafactor_clips_by_the_norm_of_the_whole_update(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    train_with(twins, functools.partial(torch.optim.Adafactor, lr=0.1))
+
+
+@on_ranks(3)
+def test_muon_orthogonalises_whole_matrices(rank, world):
+    twins = Twins(lambda: nn.Linear(8, 5, bias=False), rank, world).shard("")
+    twins.backward()
+    start, grad = twins.oracle.model.weight.detach().clone(), twins.oracle.model.weight.grad
+    for model in twins.model, twins.oracle.model:
+        torch.optim.Muon(model.parameters(), lr=1, weight_decay=0).step()
+    exact = grad.double() / grad.norm()
+    for _ in range(5):
+        gram = exact @ exact.T
+        exact = 3.4445 * exact + (2.0315 * gram @ gram - 4.775 * gram) @ exact
+    # It iterates in bf16, so it is held to the error that it makes on a plain model.
+    weights = twins.model.weight.detach().full_tensor(), twins.oracle.model.weight.detach()
+    ours, plain = ((start - weight - exact).norm() / exact.norm() for weight in weights)
+    assert ours < 2 * plain < 0.1
+
+
+@on_ranks(3)
+def test_lbfgs_works_with_a_closure_that_gives_the_mean_loss(rank, world):
+    twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
+    plain = twins.oracle.model
+
+    def sharded_loss():
+        twins.model.zero_grad()
+        (loss := batch_loss(twins.model, rank, 0)).backward()
+        dist.all_reduce(total := loss.detach().clone())
+        return total / world
+
+    def plain_loss():
+        plain.zero_grad()
+        (loss := sum(batch_loss(plain, r, 0) for r in range(world)) / world).backward()
+        return loss.detach()
+
+    for model, loss in (twins.model, sharded_loss), (plain, plain_loss):
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        optimizer.step(loss)
+    twins.check_parameters(10 * FP32_ROUNDING)  # its steps are ratios of sums, in another order
 
 
 @on_ranks(2)

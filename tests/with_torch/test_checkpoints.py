@@ -173,9 +173,11 @@ def test_a_checkpoint_that_fsdp2_wrote_earlier_resumes(rank, world, tmp_path):
     assert_all_close(job.train([2]).wholes(), plain.train([2], range(world)).wholes())
 
 
-def test_the_documented_job_resumes_where_it_stopped(tmp_path):
+@pytest.mark.parametrize("extra", ["", "model.unused = nn.Parameter(torch.empty(4))"])
+def test_the_documented_job_resumes_where_it_stopped(extra, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
     script = re.search(r"```python\n(.*?)dist.destroy", page, re.S)[1]
+    script = script.replace("\nfully_shard(model[0])", f"\n    {extra}\nfully_shard(model[0])")
 
     def run(rank, world):
         results = []

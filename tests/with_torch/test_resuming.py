@@ -33,6 +33,9 @@ OPTIMIZERS = {
     "stateless": functools.partial(torch.optim.SGD, lr=0.1),
     "Adam": functools.partial(torch.optim.Adam, lr=0.01, weight_decay=0.1, fused=True),
     "Adagrad": functools.partial(torch.optim.Adagrad, lr=0.1),
+    "Adafactor": functools.partial(torch.optim.Adafactor, lr=0.1),
+    "ASGD": functools.partial(torch.optim.ASGD, lr=0.1),
+    "Rprop": torch.optim.Rprop,
     "NAdam": functools.partial(torch.optim.NAdam, lr=0.01),
     "RMSprop": functools.partial(torch.optim.RMSprop, lr=0.01, weight_decay=0.1),
 }
@@ -138,6 +141,14 @@ def test_state_is_kept_for_parameters_that_are_frozen_while_it_loads(rank, world
     assert not any(param.requires_grad for param in job.model.parameters())
     job.model.requires_grad_(True)
     assert_same(job.train(4, END).weights(), want)
+
+
+@on_ranks(2)
+def test_state_is_loaded_into_an_optimizer_that_has_only_empty_entries(rank, world, tmp_path):
+    want = Job().train(0, 2).save(tmp_path).train(2, END).weights()
+    job = Job(seed=1)
+    job.optimizer.state.update({param: {} for param in job.model.parameters()})
+    assert_same(job.load(tmp_path).train(2, END).weights(), want)
 
 
 @on_ranks(2)

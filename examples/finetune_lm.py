@@ -14,9 +14,10 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fsdpc
 
 IMPLS = {"fsdpc": "fsdpc", "torch": "torch.distributed.fsdp"}
 CONTEXT = 64
@@ -96,11 +97,8 @@ def main() -> None:
         if rank == 0:
             print(f"step {step:3}/{args.steps}  loss {total.item() / ranks:.5f}", flush=True)
 
-    # Every rank takes part, and only rank 0 receives the weights.
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights = get_model_state_dict(model, options=options)
+    fsdpc.export(model, args.output)  # on every rank; it takes FSDP2's shards too
     if rank == 0:
-        model.save_pretrained(args.output, state_dict=weights)
         tokenizer.save_pretrained(args.output)
         print(f"saved; load it with AutoModelForCausalLM.from_pretrained({str(args.output)!r})")
     dist.destroy_process_group()

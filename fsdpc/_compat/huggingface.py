@@ -8,7 +8,6 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 Tensors = dict[str, Tensor]
 
@@ -24,7 +24,8 @@ def _is_a(thing: object, module: str, name: str) -> bool:
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
-def _plain_class(model: nn.Module) -> Any:
+def plain_class(model: nn.Module) -> Any:
+    """What it was before `fully_shard`."""
     return next(each for each in type(model).__mro__ if not issubclass(each, FSDPModule))
 
 
@@ -48,17 +49,18 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 # ---- Transformers
 
 
-def is_pretrained(model: Any) -> bool:
-    """Raises for one that `from_pretrained` could not rebuild from its state dict."""
-    if not _is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
-        return False
+def is_pretrained(model: nn.Module) -> bool:
+    return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def check_pretrained(model: Any) -> None:
+    """Raises if `from_pretrained` could not rebuild it from its state dict."""
     if not hasattr(model, "get_expanded_tied_weights_keys"):
         raise ValueError("export needs Transformers 5; upgrade it")
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError("the model is quantized; call its save_pretrained inside fsdpc.gathered")
     if getattr(getattr(model.config, "distributed_config", None), "pp_size", 1) > 1:
         raise ValueError("this rank has one stage of a pipeline; use torch.distributed.checkpoint")
-    return True
 
 
 def ties_of(model: Any) -> dict[str, str]:
@@ -76,10 +78,22 @@ def dtype_for(model: Any, name: str, dtype: torch.dtype | None) -> torch.dtype |
     return None if kept else dtype
 
 
-def converter(model: Any) -> Callable[[Tensors], Tensors]:
-    """From the module's tensors to the file's."""
+class _Views(TorchFunctionMode):
+    """Leaves out the copies that only make a tensor contiguous."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous:
+            return args[0]
+        if func is Tensor.view and len(args) > 1 and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+def convert(model: Any, tensors: Tensors) -> Tensors:
+    """From the module's tensors to the file's, which are views of them where they can be."""
     loading = importlib.import_module("transformers.core_model_loading")
-    return functools.partial(loading.revert_weight_conversion, model)
+    with _Views():
+        return loading.revert_weight_conversion(model, tensors)
 
 
 def conversions(model: Any, metas: Tensors) -> tuple[dict[str, str], list[list[str]]]:
@@ -97,17 +111,17 @@ def conversions(model: Any, metas: Tensors) -> tuple[dict[str, str], list[list[s
         target = next((target for target, pattern in matches if pattern is not None), None)
         groups.setdefault(target, []).append(name)
     kept = {name: metas[name] for name in groups.pop(None)}
-    stored = {id(meta): name for name, meta in converter(model)(kept).items()}
+    stored = {id(meta): name for name, meta in convert(model, kept).items()}
     return {name: stored[id(meta)] for name, meta in kept.items()}, list(groups.values())
 
 
 def save_configs(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
-    plain, config = _plain_class(model), copy.deepcopy(model.config)
-    config.architectures = [plain.__name__]
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
     _set_dtype(config, dtype or model.dtype)
-    if plain._auto_class is not None:  # its code is not Transformers' own
+    if model._auto_class is not None:  # its code is not Transformers' own
         code = importlib.import_module("transformers.dynamic_module_utils")
-        code.custom_object_save(object.__new__(plain), folder, config=config)
+        code.custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
@@ -131,7 +145,7 @@ def adapters_of(model: Any) -> dict[str, str]:
     """Each adapter's subfolder. They may also have been added to a Transformers model itself."""
     if _is_peft(model):
         names, main = list(model.peft_config), "default"
-    elif _is_a(model, "transformers.modeling_utils", "PreTrainedModel") and (
+    elif is_pretrained(model) and (
         tuned := [
             m for m in model.modules() if _is_a(m, "peft.tuners.tuners_utils", "BaseTunerLayer")
         ]
@@ -141,6 +155,12 @@ def adapters_of(model: Any) -> dict[str, str]:
     else:
         return {}
     return {name: "" if name == main else name for name in names}
+
+
+def base_of(model: Any) -> str | None:
+    """The base model that the adapter in the folder itself names."""
+    main = [name for name, place in adapters_of(model).items() if not place]
+    return model.peft_config[main[0]].base_model_name_or_path if main else None
 
 
 def adapter_state(model: Any, adapter: str, state: dict[str, Any]) -> Tensors:
@@ -164,6 +184,6 @@ def save_adapter_config(model: Any, adapter: str, folder: Path) -> None:
     config.inference_mode = True
     if config.base_model_name_or_path is None:
         config.base_model_name_or_path = vars(base).get("name_or_path") or None
-    plain = _plain_class(base)
+    plain = plain_class(base)
     mapping = {"base_model_class": plain.__name__, "parent_library": plain.__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else mapping)

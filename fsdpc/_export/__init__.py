@@ -5,17 +5,19 @@ import hashlib
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from fsdpc import _compat
-from fsdpc._export.contents import Contents, File, contents_of, state_of, unwrapped
+from fsdpc._compat import groups
+from fsdpc._export.contents import Contents, File, contents_of, hides_base, state_of, unwrapped
 from fsdpc._export.folder import Stage, staged
 from fsdpc._export.party import Party
 from fsdpc._export.tensor_file import TensorFile, check_dtype
-from fsdpc._export.whole import check_layout, whole_of
+from fsdpc._export.whole import slab_bytes, whole_of
 from fsdpc._units.tree import units_in
 
 
@@ -52,20 +54,30 @@ def export(
         raise ValueError("the model is gathered with mixed_precision=True; export it outside that")
 
     path, state = Path(folder), state_of(model)
-    party = Party(state.values(), f"export to {path}", alone=bool(whole))
-    with torch.no_grad(), unwrapped(model) as plain, contextlib.ExitStack() as stack:
-        with party.together():
-            contents = contents_of(plain, state, dtype)
-            for file in contents.files:
-                for piece in file.pieces:
-                    for name, (tensor, _) in piece.sources.items():
-                        check_layout(name, tensor)
-        party.compare({"folder": str(path), "dtype": str(dtype), "model": _digest(contents)})
+    with groups.unobserved(), torch.no_grad():
+        party = Party(state.values(), f"export to {path}", alone=bool(whole))
+        with unwrapped(model) as plain:
+            with party.together():
+                contents = contents_of(plain, state, dtype)
+            party.compare({"folder": str(path), "dtype": str(dtype), "model": _digest(contents)})
+            _write_folder(contents, path, party)
+    if party.writes and (base := hides_base(plain, path)):
+        warnings.warn(
+            f"{path} also holds a whole model, which Transformers will take for the adapter's base "
+            f"in place of {base}; if they differ, remove it or export to another folder",
+            stacklevel=2,
+        )
+
+
+def _write_folder(contents: Contents, path: Path, party: Party) -> None:
+    progress = _Progress(path, sum(file.nbytes for file in contents.files))
+    with contextlib.ExitStack() as stack:
         with party.together():
             stage = stack.enter_context(staged(path)) if party.writes else None
-        progress = _Progress(path, sum(file.nbytes for file in contents.files))
+        if stage is not None:
+            progress.add(0)
         for file in contents.files:
-            _write(file, stage, party, progress)
+            _write_file(file, stage, party, progress)
         with party.together():
             if stage is not None:
                 stage.commit(contents.texts, contents.replaces)
@@ -73,21 +85,22 @@ def export(
                 progress.show("done")
 
 
-def _write(file: File, stage: Stage | None, party: Party, progress: "_Progress") -> None:
+def _write_file(file: File, stage: Stage | None, party: Party, progress: "_Progress") -> None:
+    sizes = (t.numel() * d.itemsize for piece in file.pieces for t, d in piece.sources.values())
+    slab = slab_bytes(max(sizes, default=0))
     with contextlib.ExitStack() as stack:
         with party.together():
             if stage is not None:
-                out = TensorFile(
-                    stack.enter_context(stage.open(file.name)), file.tensors, file.ties
-                )
+                opened = stack.enter_context(stage.open(file.name))
+                out = TensorFile(opened, file.tensors, file.ties)
         for piece in file.pieces:
             wholes = {}
             for name, (tensor, dtype) in piece.sources.items():
                 with _compat.quick_attributes():
-                    wholes[name] = whole_of(tensor, dtype, party)
+                    wholes[name] = whole_of(tensor, dtype, party, slab)
             with party.together():
                 if stage is not None:
-                    progress.add(out.write(piece.convert(wholes)))
+                    progress.add(out.write(piece.convert(wholes), slab))
         with party.together():
             if stage is not None:
                 out.finish()
@@ -102,9 +115,8 @@ def _digest(contents: Contents) -> str:
         for piece in file.pieces
         for name, (tensor, dtype) in piece.sources.items()
     ]
-    return (
-        f"{len(described)} tensors, hash {hashlib.sha256(repr(described).encode()).hexdigest():.8}"
-    )
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()
+    return f"{len(described)} tensors, hash {digest:.8}"
 
 
 class _Progress:

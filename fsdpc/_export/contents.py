@@ -1,7 +1,10 @@
 """What an export consists of: which tensors go into which file, and under what names."""
 
 import contextlib
+import ctypes
+import functools
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,11 +16,13 @@ from torch import Tensor, nn
 from fsdpc import _compat
 from fsdpc._compat import huggingface
 from fsdpc._export.tensor_file import spec_of
+from fsdpc._export.whole import check_layout
+from fsdpc._units.tree import units_in
 
 FILE_BYTES = 5 * 10**9  # unless one tensor is larger
 # An earlier export's files, which a loader would prefer to the new ones or add to them.
 _ADAPTER = r"adapter_model\.(safetensors|bin)|adapter_config\.json"
-_MODEL = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_MODEL = r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
 
 Tensors = dict[str, Tensor]
 
@@ -52,9 +57,11 @@ class Contents(NamedTuple):
 
 def state_of(model: nn.Module) -> dict[str, Any]:
     """Under the names that the model has without its wrappers. Tied entries are one object."""
-    paths = [path for path, _ in _wrappers(model)]
-    state = model.state_dict(keep_vars=True)
-    for path in reversed(paths):  # the inner ones first
+    with contextlib.ExitStack() as stack:
+        for module in (module for unit in units_in(model) for module in unit.modules()):
+            stack.enter_context(module.register_state_dict_post_hook(_trim_heap))
+        state = model.state_dict(keep_vars=True)
+    for path in reversed([*_wrapped(model)]):  # the inner ones first
         start, outer = f"{path}.", path.rpartition(".")[0]
         state = {
             f"{outer}.{name[len(start) :]}".lstrip(".") if name.startswith(start) else name: value
@@ -63,27 +70,36 @@ def state_of(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _wrappers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each wrapped module, with its path in the state dict."""
+def _trim_heap(*_: object) -> None:
+    """Shards that were just loaded have moved into their bucket, and glibc keeps the old pages."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _wrapped(module: nn.Module, path: str = "") -> Iterator[str]:
+    """The paths in the state dict whose last part a wrapper has added."""
     inner = huggingface.wrapped_by(module)
     for name, child in _compat.module_table(module).items():
         if child is not None:
             hidden = child is inner and huggingface.hides_its_name(module)
             below = path if hidden else f"{path}.{name}".lstrip(".")
             if child is inner and not hidden:
-                yield below, child
-            yield from _wrappers(child, below)
+                yield below
+            yield from _wrapped(child, below)
 
 
 @contextlib.contextmanager
 def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
-    """Take the wrappers out for a while, since libraries find modules by their names."""
+    """Without wrappers and FSDP classes, since Transformers goes by modules' paths and classes."""
 
     def core(module: nn.Module) -> nn.Module:
         return module if (inner := huggingface.wrapped_by(module)) is None else core(inner)
 
     with contextlib.ExitStack() as stack:
         for module in list(model.modules()):
+            if huggingface.is_pretrained(module):
+                stack.callback(setattr, module, "__class__", type(module))
+                module.__class__ = huggingface.plain_class(module)
             table = _compat.module_table(module)
             for name, child in table.items():
                 if child is not None and core(module) is module and core(child) is not child:
@@ -114,6 +130,13 @@ def contents_of(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | No
     return Contents(files, texts, replaces)
 
 
+def hides_base(model: nn.Module, folder: Path) -> str | None:
+    """The adapter's base, if Transformers would take a model in the folder in its place."""
+    base = huggingface.base_of(model)
+    has_model = any(re.fullmatch(_MODEL, path.name) for path in folder.iterdir())
+    return base if base and has_model and Path(base).resolve() != folder.resolve() else None
+
+
 def _plain(state: dict[str, Any], dtype: torch.dtype | None) -> tuple[list[Piece], dict[str, str]]:
     pieces, ties = [], {}
     first: dict[object, str] = {}
@@ -128,6 +151,7 @@ def _plain(state: dict[str, Any], dtype: torch.dtype | None) -> tuple[list[Piece
 
 def _pretrained(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | None) -> list[Piece]:
     """A tie that `from_pretrained` would not make again is written twice."""
+    huggingface.check_pretrained(model)
     left_out = huggingface.unsaved_names(model) | {
         name
         for name, kept in huggingface.ties_of(model).items()
@@ -141,7 +165,7 @@ def _pretrained(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | No
     metas = {name: _meta(*source) for name, source in sources.items()}
     renames, groups = huggingface.conversions(model, metas)
     pieces = [_renamed(name, stored, *sources[name]) for name, stored in renames.items()]
-    convert = huggingface.converter(model)
+    convert = functools.partial(huggingface.convert, model)
     for names in groups:
         results = convert({name: metas[name] for name in names})
         pieces.append(Piece({name: sources[name] for name in names}, convert, results))
@@ -161,6 +185,7 @@ def _source(name: str, tensor: Any, dtype: torch.dtype | None) -> tuple[Tensor, 
         )
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} has no values yet; load or initialise the model first")
+    check_layout(name, tensor)
     dtype = dtype if dtype is not None and tensor.dtype.is_floating_point else tensor.dtype
     try:
         spec_of(dtype)

@@ -39,8 +39,8 @@ def staged(folder: Path) -> Iterator["Stage"]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with _locked(folder / LOCK):
-            stage = Stage(folder)
+        with _locked(folder / LOCK) as has_waited:
+            stage = Stage(folder, has_waited)
             stage.settle()  # what a killed export has left
             try:
                 for side in "old", "new":
@@ -58,8 +58,8 @@ def staged(folder: Path) -> Iterator["Stage"]:
 class Stage:
     """Names are relative to the folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / STAGE
+    def __init__(self, folder: Path, has_waited: bool) -> None:
+        self.folder, self.path, self._has_waited = folder, folder / STAGE, has_waited
 
     def _at(self, side: str, name: str) -> Path:
         return self.path / side / f"{quote(name, safe='')}.part"
@@ -71,14 +71,24 @@ class Stage:
     def open(self, name: str) -> Iterator[BinaryIO]:
         if (self.folder / name).is_dir():
             raise OSError(errno.EISDIR, "a folder is in the way", str(self.folder / name))
-        with self._at("new", name).open("wb") as file:
+        file = self._at("new", name).open("wb")
+        try:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        finally:
+            with contextlib.suppress(OSError):  # a full disk would be reported a second time
+                file.close()
 
     def commit(self, texts: dict[str, bytes], replaces: str) -> None:
         """Add `texts`, then show the new files, and drop the old whose names match `replaces`."""
         for name, text in texts.items():
+            theirs = self._has_waited and name.endswith(".index.json") and self.folder / name
+            if theirs and theirs.exists() and theirs.read_bytes() != text:
+                raise ValueError(
+                    "other ranks have just exported different tensors there; give each model, or "
+                    "each stage of a pipeline, its own folder"
+                )
             with self.open(name) as file:
                 file.write(text)
         new = self._names("new")
@@ -102,7 +112,9 @@ class Stage:
             present = {p.name: p for p in (self.folder / place).glob("*") if not p.is_dir()}
             names = {name for name in present if re.fullmatch(pattern, name)}
             for index in [name for name in names if name.endswith(".index.json")]:
-                with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                with contextlib.suppress(
+                    OSError, ValueError, LookupError, TypeError, AttributeError
+                ):
                     listed = json.loads(present[index].read_bytes())["weight_map"].values()
                     names.update(present.keys() & listed)
             yield from (os.path.join(place, name) for name in names)
@@ -148,19 +160,24 @@ class Stage:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Replicas on separate meshes may export to one folder at once. They take turns."""
+def _locked(path: Path) -> Iterator[bool]:
+    """Replicas on separate meshes may export to one folder. Gives whether another came first."""
+    has_waited = False
     while True:
         with path.open("ab") as file:
             with _if_supported():
-                fcntl.flock(file, fcntl.LOCK_EX)
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    has_waited = True
+                    fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     continue
             except FileNotFoundError:  # the last holder has removed it
                 continue
             try:
-                yield
+                yield has_waited
             finally:
                 path.unlink(missing_ok=True)
             return

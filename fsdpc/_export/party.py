@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
@@ -34,8 +33,7 @@ class Party:
         answers = {answer: self.rank}
         for group in self._groups:
             found: list[Any] = [None] * group.size()
-            with torch.inference_mode(False):
-                dist.all_gather_object(found, list(answers.items()), group)
+            dist.all_gather_object(found, list(answers.items()), group)
             answers = {}
             for each, rank in sorted((pair for own in found for pair in own), key=lambda p: p[1]):
                 answers.setdefault(each, rank)

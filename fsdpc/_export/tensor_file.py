@@ -37,14 +37,16 @@ class TensorFile:
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text
 
-    def write(self, tensors: dict[str, Tensor]) -> int:
-        """Returns the number of bytes."""
+    def write(self, tensors: dict[str, Tensor], slab: int) -> int:
+        """Returns the number of bytes. A strided tensor is copied about `slab` bytes at a time."""
         for name, tensor in tensors.items():
             start, shape, dtype = self._due.pop(name)
             assert (tensor.shape, tensor.dtype) == (shape, dtype), f"{name} is not as planned"
             if tensor.numel():
                 self._file.seek(len(self._header) + start)
-                self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                for part in torch.atleast_1d(tensor.squeeze()).chunk(-(-tensor.nbytes // slab)):
+                    flat = part.contiguous().as_strided((part.numel(),), (1,))
+                    self._file.write(flat.view(torch.uint8).numpy().data)
         return sum(tensor.nbytes for tensor in tensors.values())
 
     def finish(self) -> None:

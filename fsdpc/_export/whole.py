@@ -5,6 +5,7 @@ its part of a slab among zeros, and the slabs' bytes are summed, which is exact.
 """
 
 import itertools
+import mmap
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc._compat import devices, dtensors
 from fsdpc._export.party import Party
 
-_SLABS = 16  # in a tensor, as far as these bounds allow
+_SLABS = 16  # in the largest tensor, as far as these bounds allow
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
 
 
@@ -29,10 +30,20 @@ def check_layout(name: str, tensor: Tensor) -> None:
         )
 
 
-def whole_of(tensor: Tensor, dtype: torch.dtype, party: Party) -> Tensor:
-    """Collective. Only the writer gets values, and they are those of its own replica."""
+def slab_bytes(largest: int) -> int:
+    return min(max(largest // _SLABS, _LEAST_BYTES), _MOST_BYTES)
+
+
+def whole_of(tensor: Tensor, dtype: torch.dtype, party: Party, nbytes: int) -> Tensor:
+    """Collective. Only the writer gets values, and they are those of its own replica.
+
+    A slab has about `nbytes`.
+    """
     with party.together():
-        whole = torch.empty(tensor.shape, dtype=dtype, device="cpu" if party.writes else "meta")
+        whole = torch.empty(tensor.shape, dtype=dtype, device="meta")
+        if party.writes:  # malloc would keep freed tensors' pages, and their sizes would add up
+            pages = mmap.mmap(-1, max(whole.nbytes, dtype.itemsize), mmap.MAP_PRIVATE)
+            whole = torch.frombuffer(pages, dtype=dtype)[: whole.numel()].view(whole.shape)
         if party.writes and not isinstance(tensor, DTensor):
             whole.copy_(tensor)
     if not isinstance(tensor, DTensor) or not whole.numel():
@@ -47,7 +58,6 @@ def whole_of(tensor: Tensor, dtype: torch.dtype, party: Party) -> Tensor:
 
     runs, dim = _runs_of(tensor), max(range(whole.ndim), key=whole.size)
     size, row = whole.size(dim), whole.numel() // whole.size(dim)
-    nbytes = min(max(whole.nbytes // _SLABS, _LEAST_BYTES), _MOST_BYTES)
     rows = min(max(nbytes // (row * dtype.itemsize), 1), size)
     memory = torch.empty(rows * row, dtype=dtype, device=devices.mesh_device(mesh))
     for start in range(0, size, rows):

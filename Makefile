@@ -35,7 +35,7 @@ test: $(VENV)/.built $(VENV)/.test ## run the everyday tests; with ARGS=--slow, 
 test-backends: $(VENV)/.built $(VENV)/.test ## run the training suite on every backend that needs no GPU
 	$(PYTEST) --backend $(BACKENDS) $(ARGS)
 
-test-libraries: $(VENV)/.built $(VENV)/.test $(VENV)/.libraries ## test with Transformers, Accelerate, PEFT, Lightning and torchao; downloads two models
+test-libraries: $(VENV)/.built $(VENV)/.test $(VENV)/.titan ## test with Transformers, TRL, torchtitan and others; downloads three models
 	$(BIN)/python -m pytest tests/libraries $(ARGS)
 	$(BIN)/python -m pytest tests/training/test_tensor_subclasses.py --slow --backend shm -k torchao
 
@@ -95,6 +95,14 @@ endef
 
 $(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(ENGINE)
 	$(call install)
+
+# Torchtitan's pins clash with Transformers', so it gets an environment on top of the other.
+$(VENV)/.titan: $(VENV)/.libraries
+	$(BIN)/python -m venv $(VENV)/titan
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		>$$(echo $(VENV)/titan/lib/*/site-packages)/below.pth
+	$(VENV)/titan/bin/python -m pip install --quiet --no-warn-conflicts torchtitan
+	touch $@
 
 $(addprefix $(VENV)/.,test lint nvidia libraries): $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(call install,$*)

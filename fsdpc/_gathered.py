@@ -263,9 +263,12 @@ def _misfit(bucket: Bucket, index: int, whole: torch.Tensor | None) -> str | Non
     name, shard, parallel = shards.names[index], shards.params[index], shards.layout.parallel[index]
     if whole is None:
         return f"{name} cannot be removed here; remove it before fully_shard"
-    if whole.shape != shard.shape:
+    shape = shard.shape
+    if parallel is not None and parallel.annotation is not None:
+        shape, parallel = parallel.local_shape, None
+    if whole.shape != shape:
         return (
-            f"{name} cannot change its shape, from {tuple(shard.shape)} to {tuple(whole.shape)}; "
+            f"{name} cannot change its shape, from {tuple(shape)} to {tuple(whole.shape)}; "
             "resize it before fully_shard"
         )
     placements = whole.placements if isinstance(whole, DTensor) else None

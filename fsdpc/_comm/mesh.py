@@ -40,6 +40,14 @@ class DataMesh:
         self.rank = 0 if self.shard_group is None else self.shard_group.rank()
         self.world = 1 if self.shard_group is None else self.shard_group.size()
 
+    @property
+    def dims(self) -> list[int]:
+        """The data-parallel ones, of `whole` if there is one."""
+        if self.whole is None:
+            return list(range(self.mesh.ndim))
+        names = self.whole.mesh_dim_names or ()
+        return [names.index(name) for name in (*self.replica_names, *self.shard_names)]
+
     @functools.cached_property
     def shard_mesh(self) -> DeviceMesh:
         if self.mesh.ndim == 1 or self.shard_dim is None:

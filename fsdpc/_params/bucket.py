@@ -94,7 +94,7 @@ class Bucket(_C.Member):
         self._held: dict[int, torch.Tensor] = {}  # results of early reductions, for the hook
         self._graphs: list[Gradients] = []  # those of backwards with `create_graph`
         self._followed: object = None  # the shards' `dtypes`, as of `_follow_plan`
-        self._has_free_gradients = False
+        self._has_free_gradients = self._has_plain_parts = False
         self.model_number = self._units = 0
         self._packer: Packer | None = None
         self._arrivals: Arrivals | None = None
@@ -170,6 +170,7 @@ class Bucket(_C.Member):
             or self._followed is not self.shards.dtypes
             or self.shards.is_hooked
             or self.shards.gradient_specs
+            or self._has_plain_parts
             or self._custom_replicas
             or self._packer
             or self._arrivals
@@ -204,6 +205,7 @@ class Bucket(_C.Member):
         if self._arrivals is None or self._arrivals.indices != undecided:
             self._arrivals = Arrivals(undecided) if undecided else None
         self._has_free_gradients = any(own.is_free for own in dtypes)
+        self._has_plain_parts = any(each.has_plain_parts for each in self.shards.shardings)
         self.obey()
         if self.has_leaves():
             self._follow_shards()
@@ -332,9 +334,8 @@ class Bucket(_C.Member):
     # ---- Reducing
 
     def _readable(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
-        if type(gradient) is not torch.Tensor:
-            reduce = self.shards.dtypes[index].reduce
-            gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
+        reduce = self.shards.dtypes[index].reduce
+        gradient = self.shards.shardings[index].local_gradient(gradient, reduce)
         return readable(gradient, "the gradient of", self.shards.names[index])
 
     def _has_gradients(self) -> bool:

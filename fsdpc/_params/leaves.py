@@ -115,12 +115,15 @@ def leaf(
     touches: Touches | None = None,
 ) -> nn.Parameter:
     """A `Leaf`, if there is a list for its `touches`, and its values are a plain tensor."""
-    if parallel is not None:
+    annotation = parallel and parallel.annotation
+    if parallel is not None and annotation is None:
         values = dtensors.wrap(values, parallel.mesh, parallel.placements, parallel.shape)
     param = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())
     if param.requires_grad:
         param.register_post_accumulate_grad_hook(on_gradient)
-    if touches is not None and type(param) is nn.Parameter:
+    if annotation is not None:  # only a part of its shard's value, so it cannot stand for that
+        annotation.put_on(param)
+    elif touches is not None and type(param) is nn.Parameter:
         vars(param)["_fsdpc_touches"] = touches
         param.__class__ = Leaf
     return param

@@ -1,7 +1,7 @@
 """How one parameter is cut into shards, and how those are described as DTensors."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -10,19 +10,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fsdpc._comm.mesh import DataMesh
-from fsdpc._compat import dtensors, grad_dtypes, overrides
+from fsdpc._compat import dtensors, grad_dtypes, overrides, spmd
 from fsdpc._compat.tensors import PLAIN, check_hooks, check_plain, is_extended, is_wrapper
 
 
 @dataclass(frozen=True)
 class Parallel:
-    """A parameter that was a DTensor already, and is one again when gathered."""
+    """A parameter that was a DTensor already, and is one again when gathered.
+
+    With an `annotation` it was the rank's own part as a plain tensor, and is that again.
+    """
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     shape: torch.Size
     local_shape: torch.Size
     data_dims: frozenset[int]  # of its mesh: those that fsdpc reduces over
+    annotation: spmd.Annotation | None = None
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,18 @@ class Sharding:
     def gathered_shape(self, shard: DTensor) -> torch.Size:
         return shard.shape if self.parallel is None else self.parallel.local_shape
 
+    @property
+    def has_plain_parts(self) -> bool:
+        return self.parallel is not None and self.parallel.annotation is not None
+
     def local_gradient(self, gradient: torch.Tensor, reduce: torch.dtype) -> torch.Tensor:
         """A gathered parameter's gradient as a plain tensor, with other parallelisms' sums done.
 
         Those run in the reduce dtype, if that is wider.
         """
+        if (parallel := self.parallel) is not None and parallel.annotation is not None:
+            placements = parallel.annotation.gradient_placements
+            gradient = dtensors.wrap(gradient.detach(), parallel.mesh, placements, parallel.shape)
         if self.parallel is None or not isinstance(gradient, DTensor):
             return gradient
         wanted = tuple(
@@ -90,7 +101,8 @@ class Sharding:
         # A DTensor keeps the offset of its first local tensor, and with one cannot be deep-copied.
         offset = local.storage_offset()
         first = local.as_strided(local.shape, local.stride(), 0) if offset else local
-        shard = dtensors.wrap(first, self.mesh, self.placements, param.shape)
+        shape = param.shape if self.parallel is None else self.parallel.shape
+        shard = dtensors.wrap(first, self.mesh, self.placements, shape)
         shard = cast(DTensor, nn.Parameter(shard, param.requires_grad))
         if offset:
             dtensors.set_local(shard, local)
@@ -116,10 +128,13 @@ def sharding_of(param: torch.Tensor, name: str, data: DataMesh, placement_fn: An
                 f"on {data.mesh.device_type}"
             )
         return (_beside if data.whole is None else _within)(param, name, data, dim)
+    annotation = spmd.annotation_of(param, name, data.whole or data.mesh, data.dims)
+    if annotation is not None and data.whole is not None:
+        return _annotated(param, annotation, name, data, dim)
     if data.whole is not None:
         raise ValueError(
-            f"with dp_mesh_dims every parameter must be a DTensor on the whole mesh, but {name} is "
-            "a plain tensor; apply distribute_module first"
+            f"with dp_mesh_dims every parameter must be a DTensor on the whole mesh, or have an "
+            f"spmd_types annotation, but {name} is a plain tensor"
         )
     return Sharding(data, dim, data.mesh, _own_placements(data, _shard(param, dim, 1)), None)
 
@@ -208,6 +223,24 @@ def _beside(param: DTensor, name: str, data: DataMesh, dim: int) -> Sharding:
         )
     own = _own_placements(data, _shard(param, dim, _cuts(param, dim, 0)))
     return Sharding(data, dim, mesh, own + param.placements, _parallel(param, frozenset()))
+
+
+def _annotated(
+    param: torch.Tensor, annotation: spmd.Annotation, name: str, data: DataMesh, dim: int
+) -> Sharding:
+    """`spmd_types`: the same as `_within`, but forward computes on plain tensors."""
+    assert data.whole is not None
+    shape = list(param.shape)
+    for ranks, placement in zip(data.whole.shape, annotation.placements, strict=True):
+        if isinstance(placement, Shard):
+            shape[placement.dim] *= ranks
+    described = dtensors.wrap(param.detach(), data.whole, annotation.placements, torch.Size(shape))
+    sharding = _within(described, name, data, dim)
+    assert sharding.parallel is not None
+    annotation.put_on(param)  # and so on its shard, whose attributes a gathered one shares
+    if all(placement.is_replicate() for placement in annotation.gradient_placements):
+        return replace(sharding, parallel=None)
+    return replace(sharding, parallel=replace(sharding.parallel, annotation=annotation))
 
 
 def _within(param: DTensor, name: str, data: DataMesh, dim: int) -> Sharding:

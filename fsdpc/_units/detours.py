@@ -18,28 +18,35 @@ from fsdpc import _C, _compat
 
 MARKS = "fsdpc.marks"  # in a node's metadata
 _SCOUTED = "fsdpc.scouted"
-_REMEMBERED = 4096  # visits
-_PATIENCE = 64  # backwards without a new visit; later ones are taken for other models'
+_MOST = 4096  # spans
+_PATIENCE = 64  # backwards, after which a forward that none has reached is forgotten
 _first = operator.attrgetter("first")
 
 
+class Forward:
+    """An outermost visit, with those inside it."""
+
+    is_reached = False
+    backwards: int  # that its thread had begun before it
+
+
 class Span:
-    __slots__ = ("encloses", "end", "first", "outer", "spans", "unit")
+    __slots__ = ("encloses", "end", "first", "forward", "outer", "spans", "unit")
 
     def __init__(self, unit: _C.Unit) -> None:
         self.first, self.end = _compat.nodes_recorded(), math.inf
         self.unit, self.encloses = weakref.ref(unit), False
         self.outer, self.spans = _thread.innermost, _thread.spans
-        if self.outer is not None:
-            self.outer.encloses = True
-        if len(self.spans) == 2 * _REMEMBERED:
-            del self.spans[:_REMEMBERED]
+        if self.outer is None:
+            self.forward: Forward = _thread.begin_forward()
+        else:
+            self.forward, self.outer.encloses = self.outer.forward, True
         self.spans.append(self)
-        _thread.innermost, _thread.backwards = self, 0
+        _thread.innermost = self
 
     def reach_output(self) -> None:
         """The units around this one may have been passed by, and have lent it their weights."""
-        outer = self.outer
+        self.forward.is_reached, outer = True, self.outer
         while outer is not None:
             if outer.end < math.inf and (unit := outer.unit()) is not None and not unit.in_backward:
                 unit.reach_use()
@@ -56,7 +63,18 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.innermost: Span | None = None  # of the open ones
-        self.backwards = 0
+        self.backwards = self._tidied_after = 0
+
+    def begin_forward(self) -> Forward:
+        if self._tidied_after < self.backwards:
+            self._tidied_after, oldest = self.backwards, self.backwards - _PATIENCE
+            waiting = (span for span in self.spans if not span.forward.is_reached and span.unit())
+            self.spans[:] = [span for span in waiting if span.forward.backwards >= oldest]
+        if len(self.spans) > 2 * _MOST:
+            del self.spans[:-_MOST]
+        forward = Forward()
+        forward.backwards = self.backwards
+        return forward
 
 
 _thread = _Thread()
@@ -111,10 +129,10 @@ def _reach_use(unit: _C.Unit, *_: Any) -> None:
 
 
 def _begin_backward(roots: Iterable[Any]) -> None:
-    if _thread.spans and not _compat.in_backward():
+    if (spans := _thread.spans) and not _compat.in_backward():
         _thread.backwards += 1
-        if _thread.backwards <= _PATIENCE:
-            _scout(roots, _thread.spans, None, object())
+        if _thread.backwards - spans[-1].forward.backwards <= _PATIENCE:  # or it is another model's
+            _scout(roots, spans, None, object())
 
 
 @functools.cache

@@ -203,3 +203,43 @@ def test_a_list_may_be_the_root(rank, world):
     twins.shards = dict(twins.model.named_parameters())
     twins.train(steps=3)
     assert all(type(p) is DTensor for p in twins.model.parameters())
+
+
+def backward_by_chunks_through_the_state(model, rank):
+    """With the private settings that torchtitan saves, changes and puts back."""
+    names = "post_forward_mesh_info", "reshard_after_backward", "reduce_grads", "all_reduce_grads"
+    hidden = model(batch(rank, 0), with_head=False)
+    detached = hidden.detach().requires_grad_()
+    state = model.head._get_fsdp_state()
+    state._lazy_init()
+    groups = [group for each in state._state_ctx.all_states for group in each._fsdp_param_groups]
+    [own] = [group for group in groups if group in state._fsdp_param_groups]
+    assert {p.sharded_param for p in own.fsdp_params} >= set(model.head.parameters())
+    assert not any(group._post_backward_pending for group in groups)
+    saved = [(group, name, getattr(group, name)) for group in groups for name in names]
+    model.head.set_reshard_after_forward(False, recurse=False)
+    for group in groups:
+        group.reshard_after_backward = group.reduce_grads = False
+    state._state_ctx.is_last_backward = False
+    model.head.unshard()
+    for i, chunk in enumerate(detached.chunk(4)):
+        assert own._post_backward_pending == (i > 0) and not state._modules_to_run_forward
+        own.reduce_grads = i == 3
+        score(model.head(chunk)).backward()
+    state._state_ctx.is_last_backward = True
+    for entry in saved:
+        setattr(*entry)
+    own.reshard()
+    hidden.backward(detached.grad)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@on_ranks(2)
+def test_a_trainer_may_steer_the_chunks_through_fsdp2s_private_state(rank, world, tied):
+    want = plain_gradients(world, lambda m, r: backward_by_chunks(m, r, 0, False), tied=tied)
+    torch.manual_seed(0)
+    model = decoder(fsdpc, False, tied=tied)
+    for _ in range(2):
+        backward_by_chunks_through_the_state(model, rank)
+        assert_gradients(model, want)
+        model.zero_grad()

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -176,7 +176,7 @@ def _leaves(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _entries_by_name(
-    flat: Mapping[Any, Any], prefix: str, names: Mapping[str, Any]
+    flat: Mapping[Any, Any], prefix: str, names: Container[str]
 ) -> dict[str, dict[str, Any]]:
     """Sorts out the keys of the form `{prefix}state.{name}.{key}`. Both parts may have dots."""
     found: dict[str, dict[str, Any]] = {}
@@ -210,17 +210,20 @@ def _set_state(
     if not steps_shards(optimizer):
         return load()
     named = _names_in(model, optimizer)
-    verdicts = [_has_state(saved, named)]
+    contents = [_listed_in(saved or {}), _with_state(saved or {})]  # other ranks may pass None
     if options.broadcast_from_rank0:
-        dist.broadcast_object_list(verdicts, src=0)
+        dist.broadcast_object_list(contents, src=0)
+    listed, stateful = contents
+    if stateful.isdisjoint(named):  # it has no state at all, which is for torch to judge
+        listed = set()
+    verdicts = [(param, name in stateful) for name, param in named.items() if name in listed]
     with contextlib.ExitStack() as stack:
-        for name, has_state in verdicts[0].items():
-            param = named[name]
+        for param, has_state in verdicts:
             if param.requires_grad != has_state:
                 stack.callback(_require_grad, param, not has_state)
                 _require_grad(param, has_state)
         before = dict(optimizer.state)
-        differs = any(bool(before.get(named[name])) != has for name, has in verdicts[0].items())
+        differs = any(bool(before.get(param)) != has_state for param, has_state in verdicts)
         if differs and (options.full_state_dict or "state" not in saved):
             optimizer.state.clear()  # torch makes it afresh, as the layout of what it loads
         try:
@@ -232,15 +235,10 @@ def _set_state(
     return _start_undampened(optimizer)
 
 
-def _has_state(saved: Any, named: dict[str, Tensor]) -> dict[str, bool]:
-    """For the parameters that the saved optimizer had. Empty, if it has state for none of them."""
+def _with_state(saved: Mapping[Any, Any]) -> set[Any]:
     if "state" in saved:
-        stateful = {name for name, state in saved["state"].items() if state}
-    else:
-        stateful = set(_entries_by_name(saved, "", named))
-    listed = _listed_in(saved)
-    found = {name: name in stateful for name in named if name in listed}
-    return found if any(found.values()) else {}
+        return {name for name, state in saved["state"].items() if state}
+    return set(_entries_by_name(saved, "", _listed_in(saved)))
 
 
 def _require_grad(param: Tensor, requires_grad: bool) -> None:

@@ -167,7 +167,8 @@ def test_a_full_state_dict_may_lack_state_too(rank, world, broadcast):
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
         job = Job(seed=1)
         set_model_state_dict(job.model, saved["model"], options=options)
-        set_optimizer_state_dict(job.model, job.optimizer, saved["optimizer"], options=options)
+        moments = saved["optimizer"] or None  # as Accelerate passes on the other ranks
+        set_optimizer_state_dict(job.model, job.optimizer, moments, options=options)
         assert_same(job.train(stop, END).weights(), want)
 
 

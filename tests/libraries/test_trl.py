@@ -12,7 +12,7 @@ import torch
 from accelerate import DistributedType
 from datasets import Dataset
 from oracle import FP32_ROUNDING, assert_same
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from ranks import run_ranks
 from test_examples import TORCHRUN, launch
 from test_recipes import launched, recipe, run
@@ -140,8 +140,12 @@ def tune(rank, world, folder, method, tuned, route=None, impl=None, **settings):
         args.distributed_state.distributed_type = DistributedType.MULTI_GPU
 
     set_seed(0)  # for the adapters
+    model = "model"
+    if tuned == "lora-again":
+        base = LlamaForCausalLM.from_pretrained(model, **settings.get("model_init_kwargs", {}))
+        model = get_peft_model(base, LoraConfig(init_lora_weights=False))
     trainer = trainer_class(
-        "model",
+        model,
         args=args,
         train_dataset=rows(method, 48),
         eval_dataset=rows(method, 4 if method == "grpo" else 20),
@@ -153,8 +157,8 @@ def tune(rank, world, folder, method, tuned, route=None, impl=None, **settings):
 
     reference = getattr(trainer, "ref_model", None)
     assert (reference is not None) == (method in ("dpo", "kto") and tuned == "full")
-    for model in filter(None, [trainer.model, reference]):
-        assert sharded_by(model) == ({impl} if impl else set())
+    for each in filter(None, [trainer.model, reference]):
+        assert sharded_by(each) == ({impl} if impl else set())
     if impl == "fsdpc":
         fsdpc.export(trainer.model, f"exported-{route}")
     return before, weights(trainer.model), trainer.state.log_history
@@ -169,7 +173,7 @@ def assert_updated_alike(got, want, before):
     lora = any("lora_" in name for name in want)
     for name, weight in want.items():
         update = (weight - before[name]).norm()
-        assert (update > 0) == ("lora_" in name or not lora), name
+        assert (update > 0) == (".default." in name or not lora), name
         assert (got[name] - weight).norm() <= UPDATE_TOLERANCE * update, name
 
 
@@ -200,6 +204,32 @@ def test_both_routes_train_and_evaluate_as_ddp_does_and_export(tmp_path, method,
             assert_updated_alike(got, want, before)
             assert_logged_alike(log, plain_log)
         assert_same(weights(exported(tmp_path, f"exported-{route}", tuned)), got, route)
+
+
+@pytest.mark.parametrize("head", ["tied", "untied"])
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_a_second_adapter_as_the_reference_trains_as_under_ddp(tmp_path, method, head):
+    """For an adapter that was tuned before. PEFT reshards at each switch, before backward."""
+    save_model(tmp_path / "model", head)
+    plain = tune_on_two_ranks(tmp_path, method, "lora-again", bf16=False)
+    for route in ROUTES:
+        ours = tune_on_two_ranks(tmp_path, method, "lora-again", route, "fsdpc", bf16=False)
+        for (_, got, log), (before, want, plain_log) in zip(ours, plain, strict=True):
+            assert any(".ref." in name for name in got)
+            assert_updated_alike(got, want, before)
+            assert_logged_alike(log, plain_log)
+
+
+@pytest.mark.parametrize("sync_each_batch", [False, True])
+def test_accumulated_gradients_train_as_under_ddp(tmp_path, sync_each_batch):
+    save_model(tmp_path / "model", "tied")
+    accelerator = {"gradient_accumulation_kwargs": {"sync_each_batch": sync_each_batch}}
+    settings = {"bf16": False, "gradient_accumulation_steps": 3, "accelerator_config": accelerator}
+    before, want, plain_log = tune_on_two_ranks(tmp_path, "sft", "full", **settings)[0]
+    for route in ROUTES:
+        for _, got, log in tune_on_two_ranks(tmp_path, "sft", "full", route, "fsdpc", **settings):
+            assert_updated_alike(got, want, before)
+            assert_logged_alike(log, plain_log)
 
 
 def sampled(method, tuned, head, route):

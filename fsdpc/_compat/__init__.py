@@ -51,7 +51,7 @@ def before_backwards(look: Callable[[list[Any]], None]) -> None:
 
     @hide_from_compiler
     def show(outputs: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with unseen():
             look(
                 [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
             )
@@ -81,6 +81,8 @@ hooks_of: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
 forward_hooks_of: Callable[[torch.nn.Module], Any] = operator.attrgetter("_forward_hooks")
 # A context in which a DTensor's `grad` and `requires_grad` cost about what a plain tensor's do.
 quick_attributes = torch._C.DisableTorchFunctionSubclass
+# One that also hides calls from modes, such as a type checker's.
+unseen = torch._C.DisableTorchFunction
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

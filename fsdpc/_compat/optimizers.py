@@ -61,19 +61,6 @@ def before_loading(check: Callable[[Any, dict[str, Any]], None]) -> None:
     torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
-def before_adafactor_steps(prepare: Callable[[Any, dict[str, Any]], None]) -> None:
-    """`prepare(optimizer, group)`, when the group's state exists."""
-    original = torch.optim.Adafactor._init_group
-
-    @functools.wraps(original)
-    def init_group(self: Any, group: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(self, group, *args, **kwargs)
-        prepare(self, group)
-        return result
-
-    torch.optim.Adafactor._init_group = init_group  # type: ignore[method-assign]
-
-
 def locals_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     """The part of each tensor that is on this rank."""
     return tuple([t._local_tensor if isinstance(t, DTensor) else t for t in tensors])

@@ -33,6 +33,7 @@ NAMES = {
         _C._is_torch_function_enabled
         _C._len_torch_dispatch_stack
         _C._TorchDispatchModeKey.PROXY
+        _C.DisableTorchFunction
         _C.DisableTorchFunctionSubclass
         _foreach_div_
         _foreach_mul_
@@ -60,6 +61,9 @@ NAMES = {
     "torch.distributed": "ProcessGroup._device_types ProcessGroup._get_backend",
     "torch.distributed._composable.contract": "REGISTRY_KEY STATE_KEY",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
+    "torch.distributed.checkpoint.state_dict": """
+        _get_fqns _get_optim_state_dict _init_optim_state _load_optim_state_dict
+    """,
     "torch.distributed.device_mesh": "DeviceMesh._concatenate DeviceMesh._flatten",
     "torch.distributed.distributed_c10d": "_get_process_group_store",
     "torch.distributed.fsdp._fully_shard": """
@@ -71,7 +75,7 @@ NAMES = {
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.distributed.tensor.placement_types": "_StridedShard",
     "torch.nn.utils.clip_grad": "_get_total_norm",
-    "torch.utils._python_dispatch": "_disable_current_modes",
+    "torch.utils._python_dispatch": "_disable_current_modes TorchDispatchMode",
 }
 # Used only where they exist.
 OPTIONAL = {

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,3 +54,12 @@ def annotation_of(
     omitted = dict.fromkeys(spmd.current_mesh() or (), spmd.R)
     types = {axis: kind for axis, kind in omitted.items() if axis <= data_axis} | types
     return Annotation(tuple(forward), tuple(backward), types, partition)
+
+
+def is_checking() -> bool:
+    return sys.modules["spmd_types"].is_type_checking()  # type: ignore[no-any-return]
+
+
+def unchecked(work: Callable[..., Any], *args: Any) -> Any:
+    with sys.modules["spmd_types"].no_typecheck():
+        return work(*args)

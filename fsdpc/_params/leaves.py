@@ -115,7 +115,7 @@ def leaf(
     touches: Touches | None = None,
 ) -> nn.Parameter:
     """A `Leaf`, if there is a list for its `touches`, and its values are a plain tensor."""
-    annotation = parallel and parallel.annotation
+    annotation = None if parallel is None else parallel.annotation
     if parallel is not None and annotation is None:
         values = dtensors.wrap(values, parallel.mesh, parallel.placements, parallel.shape)
     param = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())

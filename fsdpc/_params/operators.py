@@ -62,7 +62,6 @@ class Kind(NamedTuple):
     casts: bool
     selects: bool
     needs_elements: bool  # on every rank, where DTensor runs it
-    is_blank: bool  # its result has only its operand's shape
 
 
 @functools.cache
@@ -88,7 +87,6 @@ def kind_of(function: Callable[..., Any]) -> Kind:
         name in ("to", "type", "type_as", "half", "bfloat16", "float", "double"),
         name in ("__getitem__", "narrow", "select"),
         name.removeprefix("arg") in ("max", "min", "amax", "amin", "aminmax"),
-        name in ("zeros_like", "ones_like", "full_like"),
     )
 
 

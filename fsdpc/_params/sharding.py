@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fsdpc._comm.mesh import DataMesh
 from fsdpc._compat import dtensors, grad_dtypes, overrides, spmd
+from fsdpc._compat.engine import hide_from_type_checker
 from fsdpc._compat.tensors import PLAIN, check_hooks, check_plain, is_extended, is_wrapper
 
 
@@ -237,6 +238,7 @@ def _annotated(
     described = dtensors.wrap(param.detach(), data.whole, annotation.placements, torch.Size(shape))
     sharding = _within(described, name, data, dim)
     assert sharding.parallel is not None
+    hide_from_type_checker()
     annotation.put_on(param)  # and so on its shard, whose attributes a gathered one shares
     if all(placement.is_replicate() for placement in annotation.gradient_placements):
         return replace(sharding, parallel=None)

@@ -195,8 +195,7 @@ def _read(func: Function, kind: Kind, args: Args, kwargs: Kwargs) -> Any:
             raise
     else:
         if not (records and _was_gathered(result, sharded)):
-            # An optimizer makes its state with a `memory_format`, and is quicker without a watch.
-            if not (kind.is_blank and "memory_format" in kwargs) and result is not None:
+            if result is not None:
                 _pass_on(func, args, kwargs, operands, result)
             if loans and torch.is_grad_enabled():
                 _gather_before_backward(loans, result)

@@ -46,10 +46,12 @@ class Visit:
     def watch(self, tensor: torch.Tensor, number: int | None) -> None:
         """Mark an input. `number` is its node's, if that is sure to run after all of the visit."""
         if number is not None:
-            tensor.register_hook(_TensorHook(self._reach_input, number))
+            with _compat.unseen():
+                tensor.register_hook(_TensorHook(self._reach_input, number))
         elif not isinstance(tensor, torch.nn.Parameter):
             # A leaf may outlive any number of graphs.
-            handle = tensor.register_hook(_TensorHook(_reach_early, weakref.ref(self)))
+            with _compat.unseen():
+                handle = tensor.register_hook(_TensorHook(_reach_early, weakref.ref(self)))
             weakref.finalize(self, handle.remove)
 
     def pass_on(self, tensor: torch.Tensor, time: int, watched: bool) -> None:
@@ -169,7 +171,8 @@ def renew(tensor: torch.Tensor) -> torch.Tensor:
     if _compat.base_of(tensor) is not None:  # in place, a view's gradient would be copied
         return tensor.view_as(tensor)
     version = _compat.version(tensor)
-    _Mark.apply(tensor)
+    with _compat.unseen():
+        _Mark.apply(tensor)
     _compat.set_version(tensor, version)  # the values are those that autograd has saved
     return tensor
 

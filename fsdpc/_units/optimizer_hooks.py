@@ -20,6 +20,7 @@ from fsdpc import _compat
 from fsdpc._comm.across import combined
 from fsdpc._compat import clipping, optimizers, overrides
 from fsdpc._compat.adam import step_adam_locally
+from fsdpc._compat.dtensors import local_of
 from fsdpc._params.bucket import Bucket, bucket_of
 from fsdpc._params.leaves import Leaf, slot_of_leaf
 from fsdpc._params.sharding import check_own_part
@@ -44,7 +45,6 @@ def register_hooks() -> None:
     optimizers.around_unscaling(_unscale)
     optimizers.around_zero_grad(_zero_optimizer, _zero_module)
     optimizers.before_loading(_check_state)
-    optimizers.before_adafactor_steps(_watch_state)
 
 
 def _slot_behind(param: torch.Tensor) -> Slot | None:
@@ -102,6 +102,8 @@ def _before_clipping(params: Any) -> Any:
 @_compat.hide_from_compiler
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     _settle_for_step(optimizer)
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.SGD):  # which take no norms
+        _watch_state(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or not steps_shards(optimizer):
         return None
@@ -245,10 +247,10 @@ def _check_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> Non
                 check_own_part(value, slot.shard, f"the {key} of {slot.name}")
 
 
-def _watch_state(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
-    """Adafactor takes the `item()` of its update's norm, where DTensor gives this rank's part."""
-    for param in group["params"]:
-        if (slot := owner_of(param)) is not None:
-            for value in optimizer.state.get(param, {}).values():
-                if type(value) is DTensor:
+def _watch_state(optimizer: torch.optim.Optimizer) -> None:
+    """Loaded state has no watch, and `item()` of its norm would give only this rank's part."""
+    for param, state in optimizer.state.items():
+        if isinstance(param, DTensor) and (slot := owner_of(param)) and isinstance(state, dict):
+            for value in state.values():
+                if type(value) is DTensor and type(local_of(value)) is torch.Tensor:
                     vars(value).setdefault(overrides.KEY, slot.watch)

@@ -1,11 +1,14 @@
 """Plain parameters with `spmd_types` annotations, as torchtitan has them."""
 
+import copy
+
 import pytest
 import spmd_types as spmd
 import torch
 from meshes import mesh_of
 from oracle import FP32_ROUNDING, assert_same, batch, score
 from ranks import on_ranks
+from spmd_types.checker import typecheck
 from torch import nn
 from torch.distributed.tensor import Shard
 from torch.nn import functional as F
@@ -80,3 +83,29 @@ def test_an_annotation_that_does_not_say_how_to_average_is_refused(rank, world):
             fsdpc.fully_shard(annotated(mesh, gain=kinds), mesh=mesh, dp_mesh_dims=DIMS)
     with pytest.raises(ValueError, match="gain is annotated on .* dp_mesh_dims"):
         fsdpc.fully_shard(annotated(mesh), mesh=mesh["data"])
+
+
+class Pair(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y, y.tanh() + 1, x.cos()
+
+
+@on_ranks(2)
+def test_the_type_checker_sees_the_annotations_and_nothing_of_the_engine(rank, world):
+    mesh = mesh_of(data=2)
+    data = spmd.MeshAxis.of(mesh.get_group("data"))
+    torch.manual_seed(0)
+    plain = Pair(8, 8)
+    model = copy.deepcopy(plain)
+    for p in model.parameters():
+        spmd.assert_type(p, {data: spmd.R})
+    fsdpc.fully_shard(model, mesh=mesh, dp_mesh_dims=DIMS, reshard_after_forward=True)
+    x = batch(rank, 0).requires_grad_()
+    with typecheck():
+        spmd.assert_type(x, {data: spmd.V})
+        outputs = model(x)
+    assert [spmd.get_local_type(each) for each in outputs] == [{data: spmd.V}] * 3
+    score(sum(outputs)).backward()
+    (sum(score(sum(plain(batch(other, 0)))) for other in range(world)) / world).backward()
+    assert_same(model.weight.grad.full_tensor(), plain.weight.grad, "gradient", FP32_ROUNDING)

@@ -1,5 +1,6 @@
 """Torch's optimizers and gradient clipping on the shards, and the life of `p.grad`."""
 
+import copy
 import functools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from oracle import FP32_ROUNDING, Twins, assert_same, assert_shard_of, batch_loss
 from ranks import on_ranks
+from scripts import scripted
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from toys import MIXED, Stack
@@ -61,6 +63,27 @@ def test_so_do_torchs_other_optimizers(rank, world, name, foreach):
 def test_adafactor_clips_by_the_norm_of_the_whole_update(rank, world):
     twins = Twins(Stack, rank, world).shard(*Stack.UNITS)
     train_with(twins, functools.partial(torch.optim.Adafactor, lr=0.1))
+
+
+class Normalising(torch.optim.Optimizer):
+    """As LAMB's kin do, it takes the norm of its state as a number."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            fresh = torch.zeros_like(p, memory_format=torch.preserve_format)
+            total = self.state[p].setdefault("total", fresh).add_(p.grad)
+            p.sub_(total, alpha=0.1 / total.norm().item())
+
+
+@scripted(mixed=False)
+def test_the_norm_of_an_optimizers_state_is_the_whole_ones_also_after_a_load(job):
+    model = job.stack()
+    optimizer = Normalising(model.parameters(), {})
+    for _ in range(2):
+        job.backward(job.loss(model))
+        job.step(optimizer)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
 
 @on_ranks(3)

@@ -61,7 +61,7 @@ def fully_shard(  # type: ignore[misc]
         offload_policy: With `CPUOffloadPolicy`, shards and their gradients stay in host memory.
         ignored_params: Parameters to leave alone: not sharded, not cast and not averaged.
         dp_mesh_dims: Names the data-parallel dimensions of `mesh`, for parameters that are DTensors
-            on all of it.
+            on all of it or have `spmd_types` annotations.
 
     Example::
 

@@ -17,11 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 SCRIPT = Path(__file__).with_name("titan_on_cpu.py")
 PYTHON = Path(sys.prefix, "titan/bin/python")  # which `make test-libraries` sets up
-WHOLE = {
-    "data_parallel_replicate_degree": 2,
-    "data_parallel_shard_degree": 1,
-    "expert_parallel_degree": 1,
-}
+WHOLE = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 1}
 
 
 @pytest.fixture(scope="module")
@@ -87,11 +83,12 @@ def test_a_debug_model_learns_what_it_does_unsharded(folder, ranks, parallelism,
     launcher = "-m", "fsdpc", "run"
     kinds, got, norms = train(folder, ranks, launcher, parallelism=parallelism, **others)
     assert kinds == {"fsdpc._module"}
-    kinds, want, plain_norms = train(folder, ranks, [], parallelism=parallelism | WHOLE, **others)
+    if "expert_parallel_degree" not in parallelism:  # which needs shards, so it gets FSDP2's
+        parallelism = parallelism | WHOLE
+    kinds, want, plain_norms = train(folder, ranks, [], parallelism=parallelism, **others)
     assert kinds and "fsdpc._module" not in kinds
     assert len(norms) >= 3 and norms == pytest.approx(plain_norms, rel=2e-3)
     assert got.keys() == want.keys()
     errors = {name: ((got[name] - w).norm() / w.norm()).item() for name, w in want.items()}
-    print(max(errors.values()), min(errors.values()))
     # Attention rounds to bf16, and AdamW magnifies that where a gradient is near zero.
     assert max(errors.values()) < (0.05 if others["dtype"] == "bfloat16" else 0.01), errors

@@ -64,7 +64,10 @@ def recipe():
     )
     config = make(seq_len=32, parallelism=ParallelismConfig(**settings["parallelism"]))
     config.training.steps = 3
-    config.training.mixed_precision_param = settings["dtype"]
+    if hasattr(config, "precision"):  # from version 0.5
+        config.precision.param_dtype = settings["dtype"]
+    else:
+        config.training.mixed_precision_param = settings["dtype"]
     config.training.num_tokens_per_train_step = settings.get("tokens", -1)
     if settings.get("typechecking"):
         config.debug.spmd_typechecking, config.model.local_compile_regions = True, []
@@ -80,9 +83,11 @@ def train(trainer):
         first[name] = torch.randn(p.shape, generator=generator) / 32 + (p.ndim == 1)
         rows = distribute_tensor(first[name], p.device_mesh, p.placements, src_data_rank=None)
         p.detach().copy_(rows)
+    for module in (modules := [m for m in model.modules() if isinstance(m, FSDPModule)]):
+        module.set_force_sum_reduction_for_comms(True)  # Gloo cannot scale as it sums
     usual_train(trainer)
     changes = {name: p.detach().full_tensor() - first[name] for name, p in model.named_parameters()}
-    kinds = {type(m).__mro__[1].__module__ for m in model.modules() if isinstance(m, FSDPModule)}
+    kinds = {type(m).__mro__[1].__module__ for m in modules}
     if dist.get_rank() == 0:
         torch.save((kinds, changes), os.environ["TITAN_RESULT"])
 

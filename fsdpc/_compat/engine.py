@@ -19,8 +19,8 @@ def spares_for(device: torch.device) -> _C.Spares:
 def _forbid_access(storage: torch.UntypedStorage, unit: str) -> None:
     _compat.forbid_access(
         storage,
-        f"a gathered parameter of {unit} was used after it was resharded; clone the tensor that you "
-        "keep",
+        f"a gathered parameter of {unit} was used after it was resharded; "
+        "clone the tensor that you keep",
     )
 
 

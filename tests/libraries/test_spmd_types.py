@@ -81,7 +81,7 @@ def test_an_annotation_that_does_not_say_how_to_average_is_refused(rank, world):
     ]:
         with pytest.raises(ValueError, match=complaint):
             fsdpc.fully_shard(annotated(mesh, gain=kinds), mesh=mesh, dp_mesh_dims=DIMS)
-    with pytest.raises(ValueError, match="gain is annotated on .* dp_mesh_dims"):
+    with pytest.raises(ValueError, match=r"gain is annotated on .* dp_mesh_dims"):
         fsdpc.fully_shard(annotated(mesh), mesh=mesh["data"])
 
 

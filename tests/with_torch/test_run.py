@@ -15,7 +15,8 @@ class Kept: pass
 
 def look():
     main = sys.modules["__main__"]
-    print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, vars(main) is globals())
+    print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name)
+    print(vars(main) is globals())
     print(type(pickle.loads(pickle.dumps(Kept()))), "torch" in sys.modules, __builtins__)
 
 look()

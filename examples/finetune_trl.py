@@ -120,15 +120,16 @@ def finetune(args: argparse.Namespace) -> None:
     dist.all_gather_object(everyone, peaks)
     if rank == 0:
         tokenizer.save_pretrained(args.output)
-        (args.output / "peaks.json").write_text(json.dumps(everyone))
-        print_peaks({args.impl: args.output})
+        if args.compare:
+            args.output.with_suffix(".json").write_text(json.dumps(everyone))
+        print_peaks({args.impl: everyone})
         print(f"saved; load it with AutoModelForCausalLM.from_pretrained({str(args.output)!r})")
     dist.destroy_process_group()
 
 
-def print_peaks(folders: dict[str, Path]) -> None:
-    runs = [json.loads((folder / "peaks.json").read_text()) for folder in folders.values()]
-    print("peak MiB      " + "".join(f"{IMPLS[impl]:>7}" for impl in folders))
+def print_peaks(by_impl: dict[str, list[dict[str, int]]]) -> None:
+    runs = list(by_impl.values())
+    print("peak MiB      " + "".join(f"{IMPLS[impl]:>7}" for impl in by_impl))
     for name in runs[0][0]:
         for rank, peaks in enumerate(zip(*runs, strict=True)):
             print(f"{name:7}rank {rank:<2}" + "".join(f"{each[name]:7}" for each in peaks))
@@ -142,7 +143,7 @@ def compare(args: argparse.Namespace) -> None:
         script = [__file__, *sys.argv[1:], f"--impl={impl}", f"--output={folder}"]
         if code := subprocess.call([*torchrun, f"--nproc-per-node={args.compare}", *script]):
             sys.exit(code)
-    print_peaks(folders)
+    print_peaks({impl: json.loads((args.output / f"{impl}.json").read_text()) for impl in IMPLS})
 
 
 def parse_args() -> argparse.Namespace:

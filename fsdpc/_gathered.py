@@ -128,7 +128,7 @@ def _gather(bucket: Bucket, casts: bool, apart: bool = True) -> list[torch.Tenso
 
 def _whole_by_torch(bucket: Bucket, index: int) -> torch.Tensor:
     param, parallel = bucket.shards.params[index].detach(), bucket.shards.layout.parallel[index]
-    if parallel is not None:
+    if parallel is not None and not (parallel.annotation and parallel.annotation.is_whole):
         raise NotImplementedError(
             f"gathered cannot serve {bucket.shards.names[index]}, a tensor subclass that is also "
             "tensor-parallel; use unshard()"

@@ -14,7 +14,7 @@ import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.fsdp import FSDPModule as _TorchModule
 
-from fsdpc import _C, _compat, experimental
+from fsdpc import _C, _compat
 from fsdpc._compat import devices, fsdp2
 from fsdpc._params.reduce_hooks import InputFunction, ResultHook
 from fsdpc._params.slots import grad_dtypes_kept
@@ -23,6 +23,7 @@ from fsdpc._units.copying import copy_module
 from fsdpc._units.model import Units, model_of
 from fsdpc._units.tree import unit_of, units_in
 from fsdpc._units.unit import Unit
+from fsdpc.experimental import reduce_scatter_input_fn_with_native_copy
 
 
 def _unit(module: object) -> Unit:
@@ -382,10 +383,7 @@ class FSDPModule(_TorchModule):
         """
         if fn is not None and not callable(fn):
             raise TypeError(f"the input function must be a function or None, not {fn!r}")
-        if fn in (
-            fsdp2.native_input_function,
-            experimental.reduce_scatter_input_fn_with_native_copy,
-        ):
+        if fn in (fsdp2.native_input_function, reduce_scatter_input_fn_with_native_copy):
             fn = None  # the engine's kernel is that direct copy
         units = _units(self, recurse)
         for unit in units:

@@ -70,7 +70,7 @@ def _make_state(optimizer: Optimizer, make: Callable[[], None]) -> None:
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
         for group, before in zip(groups, settings, strict=True):
-            group.update(before)
+            group.update({"step": 0} if isinstance(group.get("step"), int) else {}, **before)
     for group in groups:
         for param in group["params"]:
             _rewind(optimizer, optimizer.state.get(param, {}), group)
@@ -115,11 +115,15 @@ def _forget_zero_momenta(optimizer: Optimizer, *_: Any) -> None:
 # ---- Reading a checkpoint
 
 
-def _fit_to_checkpoint(destination: Any, stored: dict[str, Any]) -> None:
+def _fit_to_checkpoint(
+    destination: Any, stored: dict[str, Any], is_partial: bool
+) -> list[Callable[[], Any]]:
     """Make each optimizer's state in `destination` cover the parameters that have it in `stored`.
 
     A checkpoint with no state at all, or with a part of a parameter's, is left to be refused.
+    Returns what is to be done to the optimizers if it is not.
     """
+    changes: list[Callable[[], Any]] = []
     for optimizer, places in list(_named.items()):
         params = list(params_of(optimizer))
         named = {name: params[i] for name, i in places.items() if i < len(params)}
@@ -130,10 +134,12 @@ def _fit_to_checkpoint(destination: Any, stored: dict[str, Any]) -> None:
                 is_own = _shares_state(optimizer, entries)
             else:  # its parameters are all frozen, or torch took empty entries for state
                 is_own = not entries and named.keys() <= _listed_in(node)
-            if not is_own or not (saved := _entries_by_name(stored, prefix, named)):
+            if not is_own or not any(key.startswith(f"{prefix}state.") for key in stored):
                 continue
-            for name in entries.keys() - saved.keys():
-                optimizer.state.pop(named[name], None)  # for those who load in place
+            saved = _entries_by_name(stored, prefix, named)
+            for name in () if is_partial else entries.keys() - saved.keys():
+                # For those who load in place.
+                changes.append(functools.partial(optimizer.state.pop, named[name], None))
                 if is_nested:
                     del node["state"][name]
                 for key in () if is_nested else entries[name]:
@@ -144,6 +150,7 @@ def _fit_to_checkpoint(destination: Any, stored: dict[str, Any]) -> None:
                     node["state"][name] = room
                 else:
                     node.update({f"state.{name}.{key}": value for key, value in room.items()})
+    return changes
 
 
 def _shares_state(optimizer: Optimizer, entries: dict[str, dict[str, Any]]) -> bool:
@@ -214,7 +221,7 @@ def _set_state(
     if options.broadcast_from_rank0:
         dist.broadcast_object_list(contents, src=0)
     listed, stateful = contents
-    if stateful.isdisjoint(named):  # it has no state at all, which is for torch to judge
+    if not stateful:  # it has no state at all, which is for torch to judge
         listed = set()
     verdicts = [(param, name in stateful) for name, param in named.items() if name in listed]
     with contextlib.ExitStack() as stack:

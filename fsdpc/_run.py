@@ -2,8 +2,8 @@
 
 import atexit
 import builtins
+import functools
 import importlib.machinery
-import importlib.util
 import os
 import pkgutil
 import runpy
@@ -14,24 +14,35 @@ from typing import Any
 import fsdpc
 
 USAGE = "python -m fsdpc run (script.py | -m module) [argument ...]"
+_FSDP = "torch.distributed.fsdp"
+
+
+def _patch() -> None:
+    """It imports nothing, because the program may be in the middle of any import."""
+    original = sys.modules[_FSDP].fully_shard
+
+    @functools.wraps(original)
+    def fully_shard(*args: Any, **kwargs: Any) -> Any:
+        return fsdpc.fully_shard(*args, **kwargs)
+
+    vars(fully_shard)["fsdpc_replaces"] = original
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed.") and vars(module).get("fully_shard") is original:
+            vars(module)["fully_shard"] = fully_shard
 
 
 class _PatchOnImport:
     """Torch reads the environment as it loads, and the program may set that first."""
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch":
+    def find_spec(self, name: str, path: Any, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != _FSDP:
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        sys.meta_path.insert(0, self)
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module
 
         def load_and_patch(module: ModuleType) -> None:
-            del spec.loader.exec_module
             load(module)
-            sys.meta_path.remove(self)
-            fsdpc.patch_torch()
+            _patch()
 
         spec.loader.exec_module = load_and_patch
         return spec  # type: ignore[no-any-return]
@@ -44,7 +55,8 @@ def _say(text: str) -> None:
 
 def _report_if_unused() -> None:
     module = sys.modules.get("fsdpc._module")
-    if module is None or not module.FSDPModule.__subclasses__():
+    has_failed = hasattr(sys, "last_value")
+    if not (has_failed or (module and module.FSDPModule.__subclasses__())):
         _say(
             "nothing was sharded, because this process never called fully_shard. Check that the "
             "program is set to use FSDP2, and not DDP or FSDP1"
@@ -53,14 +65,16 @@ def _report_if_unused() -> None:
 
 def run(arguments: list[str]) -> None:
     """The program takes the place of `__main__` for good, since threads may outlast it."""
+    if arguments and arguments[0].startswith("-m") and arguments[0] != "-m":
+        arguments = ["-m", arguments[0][2:], *arguments[1:]]
     is_module = arguments[:1] == ["-m"]
     if len(arguments) <= is_module or (target := arguments[is_module]).startswith("-"):
         raise SystemExit(f"usage: {USAGE}")
     if not is_module and not os.path.exists(target):
         raise SystemExit(f"fsdpc: cannot run {target!r}: there is no such file")
 
-    if "torch" in sys.modules:
-        fsdpc.patch_torch()
+    if _FSDP in sys.modules:
+        _patch()
     else:
         sys.meta_path.insert(0, _PatchOnImport())
     _say("torch's fully_shard is fsdpc's in this run")

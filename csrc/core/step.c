@@ -123,7 +123,7 @@ fsdpc_status fsdpc_drop_copy(fsdpc_member *member, bool until_backward, fsdpc_ev
 
 fsdpc_status fsdpc_reshard_unit(fsdpc_unit *unit, fsdpc_event *event) {
     unit->asked = false;
-    if (event->in_backward && unit->expecting) // that reads the copy, and then frees it
+    if (event->in_backward && unit->expecting) // that may yet read the copy
         return FSDPC_OK;
     EACH_MEMBER (member, unit)
         FSDPC_TRY(fsdpc_drop_copy(member, false, event));

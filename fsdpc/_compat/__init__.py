@@ -45,21 +45,20 @@ def call_at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def before_backwards(look: Callable[[list[Any]], None]) -> None:
-    """Show `look` the root nodes of every backward and `autograd.grad`."""
+def around_backwards(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """For every backward and `autograd.grad`: the nodes of its roots, and of what it returns."""
     original = torch.autograd._engine_run_backward
 
     @hide_from_compiler
-    def show(outputs: Any) -> None:
-        with unseen():
-            look(
-                [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
-            )
+    def nodes_of(values: Any) -> list[Any]:
+        with unseen():  # a root may be a GradientEdge
+            return [getattr(each, "grad_fn", getattr(each, "node", None)) for each in values or ()]
 
     @functools.wraps(original)
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        show(outputs)
-        return original(outputs, *args, **kwargs)
+        before(nodes_of(outputs))
+        after(nodes_of(gradients := original(outputs, *args, **kwargs)))
+        return gradients
 
     torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
 

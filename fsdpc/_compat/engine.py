@@ -20,7 +20,7 @@ def _forbid_access(storage: torch.UntypedStorage, unit: str) -> None:
     _compat.forbid_access(
         storage,
         f"a gathered parameter of {unit} was used after it was resharded; "
-        "clone the tensor that you keep",
+        "clone the tensor that you keep, or shard with reshard_after_forward=False",
     )
 
 

@@ -12,9 +12,10 @@ from torch import nn
 from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fully_shard
 
-fully_shard = _fully_shard.fully_shard  # torch's own, also while it is patched
+# Torch's own, also while it is patched.
+fully_shard = getattr(_fully_shard.fully_shard, "fsdpc_replaces", _fully_shard.fully_shard)
 # `fully_shard.state(module)` looks a state up under the function that it decorates.
-_OWNER = fully_shard.__wrapped__  # type: ignore[attr-defined]
+_OWNER = fully_shard.__wrapped__  # type: ignore[union-attr]
 register_forward_method = _fully_shard.register_fsdp_forward_method
 
 

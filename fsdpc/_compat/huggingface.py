@@ -150,6 +150,9 @@ def adapters_of(model: Any) -> dict[str, str]:
             m for m in model.modules() if _is_a(m, "peft.tuners.tuners_utils", "BaseTunerLayer")
         ]
     ):
+        if not hasattr(model, "peft_config"):
+            inner = next((name for name, m in model.named_modules() if _is_peft(m)), "a part")
+            raise ValueError(f"only {inner} has adapters; export that, or merge them first")
         names = list(model.peft_config)
         main = [*tuned[0].active_adapters, *names][0]
     else:

@@ -50,18 +50,29 @@ def around_setting_state(around: Callable[..., None]) -> None:
     _wrap(_states(), "_load_optim_state_dict", set_)
 
 
-def before_planning_a_load(fit: Callable[[Any, dict[str, Any]], None]) -> None:
-    """`fit(destination, stored)`, where `stored` describes the checkpoint's entries by key."""
+def before_planning_a_load(fit: Callable[[Any, dict[str, Any], bool], list[Any]]) -> None:
+    """`fit(destination, stored, is_partial)`; `stored` describes the checkpoint's entries by key.
+
+    The functions that it returns are called once the plan has found all that it needs.
+    """
 
     def set_up(
         original: Any, planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **rest: Any
     ) -> None:
         if metadata is not None and planner.flatten_state_dict:
-            fit(state_dict, metadata.state_dict_metadata)
+            stored = metadata.state_dict_metadata
+            planner.fsdpc_changes = fit(state_dict, stored, planner.allow_partial_load)
         original(planner, state_dict, metadata, *args, **rest)
+
+    def plan(original: Any, planner: Any) -> Any:
+        result = original(planner)
+        for change in vars(planner).pop("fsdpc_changes", ()):
+            change()
+        return result
 
     planners = importlib.import_module("torch.distributed.checkpoint.default_planner")
     _wrap(planners.DefaultLoadPlanner, "set_up_planner", set_up)
+    _wrap(planners.DefaultLoadPlanner, "create_local_plan", plan)
 
 
 def saved_names(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -9,12 +9,19 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+ATTRIBUTES = "_local_type", "_partition_spec"  # in which a tensor has its annotation
+
 
 class Annotation(NamedTuple):
     placements: tuple[Placement, ...]
     gradient_placements: tuple[Placement, ...]  # but replicated on the data-parallel dimensions
     types: Any
     partition: Any
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank has all of it, and all of its gradient but for the averaging."""
+        return all(placement.is_replicate() for placement in self.gradient_placements)
 
     def put_on(self, tensor: torch.Tensor) -> None:
         spmd = sys.modules["spmd_types"]

@@ -18,7 +18,8 @@ from fsdpc._export.folder import Stage, staged
 from fsdpc._export.party import Party
 from fsdpc._export.tensor_file import TensorFile, check_dtype
 from fsdpc._export.whole import slab_bytes, whole_of
-from fsdpc._units.tree import units_in
+from fsdpc._units.buffers import unset_in
+from fsdpc._units.tree import units_owning
 
 
 def export(
@@ -49,19 +50,27 @@ def export(
         raise ValueError('folder is empty; pass "." for the current directory')
     if dtype is not None:
         check_dtype(dtype)
-    whole = [unit for unit in units_in(model) if unit.is_suspended]
+    whole = [unit for unit in units_owning(model) if unit.is_suspended]
     if any(unit.casts for unit in whole):
         raise ValueError("the model is gathered with mixed_precision=True; export it outside that")
 
-    path, state = Path(folder), state_of(model)
+    path, state, unset = Path(folder), state_of(model), unset_in(model)
     with groups.unobserved(), torch.no_grad():
         party = Party(state.values(), f"export to {path}", alone=bool(whole))
         with unwrapped(model) as plain:
             with party.together():
+                for name in (name for name, each in state.items() if id(each) in unset):
+                    raise ValueError(f"the buffer {name} has no values; set it after to_empty()")
                 contents = contents_of(plain, state, dtype)
             party.compare({"folder": str(path), "dtype": str(dtype), "model": _digest(contents)})
             _write_folder(contents, path, party)
-    if party.writes and (base := hides_base(plain, path)):
+    if party.writes and contents.dropped:
+        warnings.warn(
+            f"{', '.join(contents.dropped)} can train, but belongs to no adapter and is not in "
+            f"{path}; name its module in modules_to_save, or export merge_and_unload()'s result",
+            stacklevel=2,
+        )
+    if party.writes and (base := hides_base(plain, path.resolve())):
         warnings.warn(
             f"{path} also holds a whole model, which Transformers will take for the adapter's base "
             f"in place of {base}; if they differ, remove it or export to another folder",

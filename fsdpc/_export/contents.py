@@ -53,6 +53,7 @@ class Contents(NamedTuple):
     files: list[File]
     texts: dict[str, bytes]  # the other files
     replaces: str  # a pattern for the old files that go
+    dropped: list[str]  # trainable parameters that are in no file
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
@@ -109,12 +110,16 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def contents_of(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | None) -> Contents:
+    left = {}
     with tempfile.TemporaryDirectory() as scratch:
         if adapters := huggingface.adapters_of(model):
             files, replaces = [], _ADAPTER
+            left = {id(t): name for name, t in state.items() if getattr(t, "requires_grad", False)}
             for adapter, place in adapters.items():
                 tensors = huggingface.adapter_state(model, adapter, state)
                 pieces = [_renamed(name, name, each, dtype) for name, each in tensors.items()]
+                for each in tensors.values():
+                    left.pop(id(each), None)
                 files.append(File(str(Path(place, "adapter_model.safetensors")), pieces, {}))
                 huggingface.save_adapter_config(model, adapter, Path(scratch, place))
         else:
@@ -127,7 +132,9 @@ def contents_of(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | No
             Path(scratch, "model.safetensors.index.json").write_text(_index(files))
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
         texts = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
-    return Contents(files, texts, replaces)
+    # PEFT may store a copy of an adapter's own weight, or what it has computed from that.
+    dropped = [name for name in left.values() if adapters.keys().isdisjoint(name.split("."))]
+    return Contents(files, texts, replaces, dropped)
 
 
 def hides_base(model: nn.Module, folder: Path) -> str | None:

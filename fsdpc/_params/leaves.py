@@ -121,9 +121,10 @@ def leaf(
     param = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())
     if param.requires_grad:
         param.register_post_accumulate_grad_hook(on_gradient)
-    if annotation is not None:  # only a part of its shard's value, so it cannot stand for that
+    if annotation is not None:
         annotation.put_on(param)
-    elif touches is not None and type(param) is nn.Parameter:
+    stands_for_shard = type(param) is nn.Parameter and (annotation is None or annotation.is_whole)
+    if touches is not None and stands_for_shard:
         vars(param)["_fsdpc_touches"] = touches
         param.__class__ = Leaf
     return param

@@ -51,14 +51,16 @@ class Sharding:
 
     @property
     def has_plain_parts(self) -> bool:
-        return self.parallel is not None and self.parallel.annotation is not None
+        annotation = None if self.parallel is None else self.parallel.annotation
+        return annotation is not None and not annotation.is_whole
 
     def local_gradient(self, gradient: torch.Tensor, reduce: torch.dtype) -> torch.Tensor:
         """A gathered parameter's gradient as a plain tensor, with other parallelisms' sums done.
 
         Those run in the reduce dtype, if that is wider.
         """
-        if (parallel := self.parallel) is not None and parallel.annotation is not None:
+        parallel = self.parallel
+        if parallel and parallel.annotation and not parallel.annotation.is_whole:
             placements = parallel.annotation.gradient_placements
             gradient = dtensors.wrap(gradient.detach(), parallel.mesh, placements, parallel.shape)
         if self.parallel is None or not isinstance(gradient, DTensor):
@@ -110,7 +112,8 @@ class Sharding:
         if grad_dtypes.is_chosen(param):
             shard.grad_dtype = param.grad_dtype
         if type(param) is nn.Parameter:
-            vars(shard).update(vars(param))  # such as a mark that exempts it from weight decay
+            # Such as a mark that exempts it from weight decay.
+            vars(shard).update({k: v for k, v in vars(param).items() if k not in spmd.ATTRIBUTES})
         overrides.share_hooks(param, shard)
         return shard
 
@@ -239,9 +242,6 @@ def _annotated(
     sharding = _within(described, name, data, dim)
     assert sharding.parallel is not None
     hide_from_type_checker()
-    annotation.put_on(param)  # and so on its shard, whose attributes a gathered one shares
-    if all(placement.is_replicate() for placement in annotation.gradient_placements):
-        return replace(sharding, parallel=None)
     return replace(sharding, parallel=replace(sharding.parallel, annotation=annotation))
 
 

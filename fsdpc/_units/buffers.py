@@ -32,6 +32,8 @@ _NUMBER = -60672.0  # the same in every floating-point dtype of 16 bits or more,
 _BYTE = 0xA5  # for the other dtypes. No operator stores it in a bool.
 _EMPTIED = "_fsdpc_emptied"  # on a module, by a buffer's key: the meta tensor that it was
 _TRAP = "_fsdpc_trap"
+_DESCRIPTIONS = Tensor.device.__get__, Tensor.dtype.__get__  # type: ignore[attr-defined]
+_COPIES = Tensor.to, Tensor.clone, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16
 # For each module of a sharded model, the outermost sharded module around it.
 _tops: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
@@ -143,6 +145,13 @@ def check(module: nn.Module, *_: Any) -> None:
             _arm(table[key], _Trap(f"{name} of {type(module).__name__}", None))
 
 
+def unset_in(model: nn.Module) -> set[int]:
+    """The ids of its buffers that have had no values since `to_empty`."""
+    tables = ((buffer_table(layer), vars(layer).get(_EMPTIED, ())) for layer in model.modules())
+    with _compat.quick_attributes():
+        return {id(table[k]) for table, keys in tables for k in keys if _is_unset(table.get(k))}
+
+
 def check_again(module: nn.Module) -> None:
     """After a cast or a move, which makes new tensors of those that had a trap."""
     if any(_EMPTIED in vars(layer) for layer in module.modules()):
@@ -159,7 +168,7 @@ class _Trap(NamedTuple):
 
 @functools.cache
 def _trapping(kind: type) -> type:
-    members = {"__slots__": (), "__torch_function__": classmethod(_use)}
+    members = {"__slots__": (), "__torch_function__": classmethod(_describe_or_use)}
     return type(f"Unset{kind.__name__}", (kind,), members)
 
 
@@ -178,9 +187,17 @@ def _release(tensors: Iterable[Tensor]) -> list[tuple[Tensor, _Trap]]:
     return found
 
 
+def _describe_or_use(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """The compiler can trace this much, for a buffer that only marks a device or a dtype."""
+    if func in _DESCRIPTIONS:
+        with _compat.quick_attributes():
+            return func(*args)
+    return _use(kind, func, types, args, kwargs)
+
+
 @_compat.hide_from_compiler
 def _use(_: type, func: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Outside a forward anything goes, such as saving the buffer."""
+    """Apart from the model's computation anything goes, such as saving the buffer."""
     tensors = list(tensors_in([args, kwargs]))
     bases = [trap.buffer for t in tensors if (trap := vars(t).get(_TRAP)) is not None]
     traps = _release([*tensors, *tensors_in(bases)])
@@ -200,9 +217,15 @@ def _use(_: type, func: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any
             del unset[id(buffer)]
 
     try:
-        if not unset or not (in_a_module_call() or _leads()):
+        operands = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, Tensor)]
+        trains = _compat.in_backward() or any(each.requires_grad for each in operands)
+        if not unset or not (trains or in_a_module_call() or _leads()):
             return func(*args, **(kwargs or {}))
-        if func is Tensor.tolist:  # which is no operator
+        is_copy = func in _COPIES and id(args[0]) in unset
+        if is_copy and _is_unset(copy := func(*args, **(kwargs or {}))):  # it may yet be filled
+            _arm(copy, _Trap(unset[id(args[0])][1], None))
+            return copy
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # which are no operators
             access(args[0], True)
         with Accesses(access):
             result = func(*args, **(kwargs or {}))

@@ -1,80 +1,136 @@
 """Backwards that enter a unit past its marks: by a hooked layer's output, or a borrowed weight.
 
-A thread notes the *span* of node numbers that each visit records. Backward then scouts what lies
-between the marks: from its roots, from the outputs of units that enclose others, and from each
-unit's inputs. A way into a span gets a hook that gathers the unit.
+Each visit notes the *span* of node numbers that it records. Backward scouts what lies between the
+marks, and a way into a span gets a hook that gathers the unit. It puts off scouting inside the
+innermost units for as long as it goes from each span to a mark of the one before.
 """
 
 import bisect
 import functools
+import itertools
 import math
 import operator
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
 
 from fsdpc import _C, _compat
 
 MARKS = "fsdpc.marks"  # in a node's metadata
-_SCOUTED = "fsdpc.scouted"
 _MOST = 4096  # spans
-_PATIENCE = 64  # backwards, after which a forward that none has reached is forgotten
-_first = operator.attrgetter("first")
+_PATIENCE = 256  # backwards, after which a forward that none has spent is forgotten
+_first, _end = operator.attrgetter("first"), operator.attrgetter("end")
+_nothing: Callable[[], Any] = type(None)  # as a dead reference gives
 
 
 class Forward:
     """An outermost visit, with those inside it."""
 
-    is_reached = False
-    backwards: int  # that its thread had begun before it
+    is_spent = False
+    backwards: int  # that had begun before it
 
 
 class Span:
-    __slots__ = ("encloses", "end", "first", "forward", "outer", "spans", "unit")
+    encloses = False
+    end: float = math.inf
+    newest_input = -1  # the number of that node, if it has a mark
+    expected = -1  # the timeline's count of backwards, when one last found a way to its marks
+    entered = -1  # the last backward to come in by a detour
+    last: "Callable[[], Span | None]"  # to end before this one did
 
     def __init__(self, unit: _C.Unit) -> None:
-        self.first, self.end = _compat.nodes_recorded(), math.inf
-        self.unit, self.encloses = weakref.ref(unit), False
-        self.outer, self.spans = _thread.innermost, _thread.spans
+        self.first, self.unit = _compat.nodes_recorded(), weakref.ref(unit)
+        self.timeline = timeline = _thread.timeline
+        self.outer = timeline.open[-1] if timeline.open else None
         if self.outer is None:
-            self.forward: Forward = _thread.begin_forward()
+            self.forward: Forward = timeline.begin_forward()
         else:
             self.forward, self.outer.encloses = self.outer.forward, True
-        self.spans.append(self)
-        _thread.innermost = self
+        self.previous = timeline.latest
+        timeline.spans.append(self)
+        timeline.open.append(self)
+
+    def enter(self, *_: Any) -> None:
+        if (unit := self.unit()) is not None and self.end < math.inf:  # or it is gathered anyway
+            self.entered = _compat.current_backward()
+            unit.reach_use()
+            if torch.is_grad_enabled():
+                self.timeline.in_new_graph.add(self)
 
     def reach_output(self) -> None:
         """The units around this one may have been passed by, and have lent it their weights."""
-        self.forward.is_reached, outer = True, self.outer
+        node, outer, timeline = _compat.current_node(), self.outer, self.timeline
+        if not self.forward.is_spent:
+            self.forward.is_spent = not _compat.backward_keeps_graph()
         while outer is not None:
-            if outer.end < math.inf and (unit := outer.unit()) is not None and not unit.in_backward:
-                unit.reach_use()
+            unit = outer.unit()
+            if unit is not None and not unit.in_backward and _compat.number_of(node) < outer.end:
+                outer.enter()
             outer = outer.outer
+        scout = timeline.scout()
+        if scout is None or scout.backward != _compat.current_backward():
+            scout = timeline.begin_scouting()
         if self.encloses:
-            self.scout_on(_compat.current_node())
+            scout.walk([node], self, running=True)
+            scout.go_on_to(self.last(), self)
+        else:
+            scout.put_off.append((node, self))
+            if (previous := self.previous()) is not None and previous.end > self.newest_input + 1:
+                scout.go_on_to(previous, self)
 
-    def scout_on(self, node: Any) -> None:
-        """From a node that backward has reached in this span, whatever marks it has."""
-        _scout([node], self.spans, self, _compat.current_backward(), node)
+    def reach_input(self, node: Any) -> None:
+        """For one that has no marks."""
+        if (scout := self.timeline.scout()) is not None:
+            scout.walk([node], self, running=True)
+            scout.go_on_to(self.previous(), self)
 
 
-class _Thread(threading.local):
+class Timeline:
+    """One thread's spans, since each thread numbers its nodes by itself."""
+
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.innermost: Span | None = None  # of the open ones
+        self.open: list[Span] = []
+        self.latest: Callable[[], Span | None] = _nothing  # to have ended
+        self.scout: Callable[[], Scout | None] = _nothing
+        self.in_new_graph: set[Span] = set()  # entered by a detour with `create_graph`
         self.backwards = self._tidied_after = 0
 
     def begin_forward(self) -> Forward:
         if self._tidied_after < self.backwards:
             self._tidied_after, oldest = self.backwards, self.backwards - _PATIENCE
-            waiting = (span for span in self.spans if not span.forward.is_reached and span.unit())
-            self.spans[:] = [span for span in waiting if span.forward.backwards >= oldest]
+            waiting = (span for span in self.spans if not span.forward.is_spent and span.unit())
+            self.spans = [span for span in waiting if span.forward.backwards >= oldest]
+            self.latest = weakref.ref(max(self.spans, key=_end)) if self.spans else _nothing
         if len(self.spans) > 2 * _MOST:
             del self.spans[:-_MOST]
         forward = Forward()
         forward.backwards = self.backwards
         return forward
+
+    def begin_scouting(self) -> "Scout":
+        """The engine holds the scout, and so its nodes, for as long as the backward runs."""
+        _compat.call_at_end_of_backward(scout := Scout(self))
+        self.scout = weakref.ref(scout)
+        return scout
+
+    def spans_at(self, number: int) -> list[Span]:
+        """Those that have ended, the outermost first."""
+        index, found = bisect.bisect(self.spans, number, key=_first), []
+        span = self.spans[index - 1] if index else None
+        while span is not None:
+            if number < span.end < math.inf:
+                found.append(span)
+            span = span.outer
+        return found[::-1]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.timeline = Timeline()
 
 
 _thread = _Thread()
@@ -82,59 +138,79 @@ _thread = _Thread()
 
 def close_spans() -> None:
     """Those of the visits that have ended. A list's may outlast its calls."""
-    while (span := _thread.innermost) and not ((unit := span.unit()) and unit.is_visited):
-        span.end, _thread.innermost = _compat.nodes_recorded(), span.outer
+    timeline = _thread.timeline
+    for span in timeline.open[::-1]:
+        if (unit := span.unit()) is None or not unit.is_visited:
+            span.end, span.last = _compat.nodes_recorded(), timeline.latest
+            timeline.latest = weakref.ref(span)
+            timeline.open.remove(span)
 
 
-def _inwards(span: Span | None) -> list[Span]:
-    return [] if span is None else [*_inwards(span.outer), span]
+class Scout:
+    def __init__(self, timeline: Timeline) -> None:
+        self.backward, self._timeline = _compat.current_backward(), timeline
+        self.put_off: list[tuple[Any, Span]] = []  # innermost units' outputs
+        self._seen: set[Any] = set()
 
+    def __call__(self) -> None:
+        """Backward has ended."""
 
-def _entered(span: Span | None, origin: Span | None) -> list[_C.Unit]:
-    """On the way from one to the other. An open span's unit is gathered anyway."""
-    known = _inwards(origin)
-    units = [each.unit() for each in _inwards(span) if each not in known and each.end < math.inf]
-    return [unit for unit in units if unit is not None]
+    def go_on_to(self, following: Span | None, span: Span) -> None:
+        """Unless a mark of the next span is sure to come, any node so far may lead into that."""
+        if following is None or following.expected == self._timeline.backwards:
+            return
+        if following.forward is span.forward or not following.forward.is_spent:
+            while self.put_off:
+                node, origin = self.put_off.pop()
+                self.walk([edge[0] for edge in node.next_functions], origin)
 
-
-def _scout(
-    nodes: Iterable[Any], spans: list[Span], origin: Span | None, backward: object, past: Any = None
-) -> None:
-    """The units of `origin` and around it are gathered by the time that these nodes run."""
-    stack = [(node, origin) for node in nodes]
-    while stack:
-        node, origin = stack.pop()
-        if node is None or not (edges := node.next_functions):
-            continue
-        notes = node.metadata
-        if (MARKS in notes and node is not past) or notes.get(_SCOUTED) == backward:
-            continue
-        notes[_SCOUTED] = backward
-        number = _compat.number_of(node)
-        index = bisect.bisect(spans, number, key=_first)
-        span = spans[index - 1] if index else None
-        while span is not None and span.end <= number:
-            span = span.outer
-        for unit in _entered(span, origin) if span is not origin else ():
-            if node is past:
-                unit.reach_use()
-            elif unit not in notes:
-                notes[unit] = node.register_prehook(functools.partial(_reach_use, unit))
-        stack += [(edge[0], span) for edge in edges]
+    def walk(self, nodes: Iterable[Any], origin: Span | None, running: bool = False) -> None:
+        """Up to the next marks, from nodes of `origin`, or from the one that is `running`."""
+        timeline = self._timeline
+        known, around = [], origin
+        while origin is not None and around is not None:
+            known += [around] * (around.end >= origin.end)
+            around = around.outer
+        stack = [(node, known) for node in nodes]
+        while stack:
+            node, known = stack.pop()
+            if node is None or (node in self._seen and not running):
+                continue
+            self._seen.add(node)
+            spans = timeline.spans_at(_compat.number_of(node))
+            if spans and not running and MARKS in node.metadata:
+                for span in spans:
+                    span.expected = timeline.backwards
+                continue
+            for span in spans:
+                if span in known:
+                    continue
+                if running:
+                    span.enter()
+                elif span not in node.metadata:
+                    node.metadata[span] = node.register_prehook(span.enter)
+            stack += [(edge[0], spans) for edge in node.next_functions]
+            running = False
 
 
 @_compat.hide_from_compiler
-def _reach_use(unit: _C.Unit, *_: Any) -> None:
-    unit.reach_use()
-
-
 def _begin_backward(roots: Iterable[Any]) -> None:
-    if (spans := _thread.spans) and not _compat.in_backward():
-        _thread.backwards += 1
-        if _thread.backwards - spans[-1].forward.backwards <= _PATIENCE:  # or it is another model's
-            _scout(roots, spans, None, object())
+    timeline = _thread.timeline
+    if timeline.spans and not _compat.in_backward():
+        timeline.backwards += 1
+        if timeline.backwards - timeline.spans[-1].forward.backwards <= _PATIENCE:
+            Scout(timeline).walk(roots, None)
+
+
+@_compat.hide_from_compiler
+def _end_backward(gradients: Iterable[Any]) -> None:
+    """The graph of those that `autograd.grad` returns reads the same units."""
+    timeline = _thread.timeline
+    spans, timeline.in_new_graph = timeline.in_new_graph, set()
+    for span, node in itertools.product(sorted(spans, key=_first), filter(None, gradients)):
+        node.register_prehook(span.enter)
 
 
 @functools.cache
 def scout_backwards() -> None:
-    _compat.before_backwards(_begin_backward)
+    _compat.around_backwards(_begin_backward, _end_backward)

@@ -28,6 +28,8 @@ class State:
     """Stands for FSDP2's state, its context and its parameter groups at once."""
 
     unit: Unit
+    # A pipeline defers its wait for a reduction only if each stage has one of its own.
+    _comm_ctx: object = dataclasses.field(default_factory=object, compare=False)
 
     @property
     def _state_ctx(self) -> "State":
@@ -55,11 +57,6 @@ class State:
             self.unit.close_call(module)
 
     # For torch.distributed.pipelining, which up to torch 2.14 ends a step's backwards by hand.
-
-    @property
-    def _comm_ctx(self) -> object:
-        """A pipeline defers its wait for a reduction only if each stage has one of its own."""
-        return self.unit
 
     def post_backward(self) -> None:
         self.unit.begin_backward()

@@ -46,6 +46,8 @@ class Visit:
     def watch(self, tensor: torch.Tensor, number: int | None) -> None:
         """Mark an input. `number` is its node's, if that is sure to run after all of the visit."""
         if number is not None:
+            if (span := self.span) is not None and number > span.newest_input:
+                span.newest_input = number
             with _compat.unseen():
                 tensor.register_hook(_TensorHook(self._reach_input, number))
         elif not isinstance(tensor, torch.nn.Parameter):
@@ -77,10 +79,14 @@ class Visit:
     def _reach_input(self, number: int, gradient: torch.Tensor | None) -> None:
         if self.began < _bypassed.latest and gradient is not None:
             _bypassed.catch_up(self.began, number)
+        backward, span = _compat.current_backward(), self.span
+        if span is not None and span.entered == backward != self.backward:
+            self.backward = backward  # by a detour, and so far the step knows nothing of the visit
+            self.unit.reach_output(self, self.began)
         self.unit.reach_input(self)
-        is_inside = self.span is not None and self.backward == _compat.current_backward()
-        if is_inside and MARKS not in (node := _compat.current_node()).metadata:
-            self.span.scout_on(node)  # type: ignore[union-attr]
+        node = _compat.current_node()
+        if span is not None and self.backward == backward and MARKS not in node.metadata:
+            span.reach_input(node)
         if torch.is_grad_enabled():
             self._mark_gradient(gradient)
 

@@ -28,6 +28,7 @@ from fsdpc._params.slots import Slot, has_fresh_gradient, holders_of, owner_of, 
 from fsdpc._units.model import Model, model_of, unsettled
 from fsdpc._units.unit import Unit
 
+_ELEMENTWISE = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
 _has_copy = operator.attrgetter("has_copy")
 _stepped: weakref.WeakKeyDictionary[
     torch.optim.Optimizer, tuple[list[int], list[weakref.ref[Unit]]]
@@ -102,7 +103,9 @@ def _before_clipping(params: Any) -> Any:
 @_compat.hide_from_compiler
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     _settle_for_step(optimizer)
-    if not isinstance(optimizer, torch.optim.Adam | torch.optim.SGD):  # which take no norms
+    if not (
+        type(optimizer) in _ELEMENTWISE or isinstance(optimizer, optimizers.ScalesItsGradients)
+    ):
         _watch_state(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or not steps_shards(optimizer):

@@ -19,21 +19,26 @@ def units_in(module: nn.Module) -> list[Unit]:
     return list(dict.fromkeys(unit for unit in units if unit is not None))
 
 
-def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
-    """The units in a user's module, after those outside it that own some of its parameters."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{caller} takes an nn.Module, not {type(model).__name__}")
+def units_owning(model: nn.Module) -> list[Unit]:
+    """The units in a module, after those outside it that own some of its parameters."""
     inside = units_in(model)
     buckets = (bucket_of(slot) for module in model.modules() for slot in slots_of(module))
     owners = {bucket.unit() for bucket in buckets if bucket is not None} - {None, *inside}
-    for unit in (*owners, *inside):
+    return [*sorted(owners, key=lambda unit: unit.name), *inside]
+
+
+def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
+    """The same for a user's argument, which must have some."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller} takes an nn.Module, not {type(model).__name__}")
+    for unit in (units := units_owning(model)):
         unit.model.discard_failed_backward()
-    if not inside and not owners:
+    if not units:
         raise ValueError(
             f"nothing in {type(model).__name__} is sharded by fsdpc; call {caller} after "
             "fsdpc.fully_shard"
         )
-    return [*sorted(owners, key=lambda unit: unit.name), *inside]
+    return units
 
 
 def arrange(root: Unit, at_use: bool) -> tuple[Unit, ...]:

@@ -239,11 +239,25 @@ def adapted(base, adapters):
 @on_ranks(2)
 def test_adapters_are_what_peft_saves(rank, world, tmp_path, adapters):
     plain, model = (adapted(build("tied"), adapters) for _ in range(2))
-    fsdpc.export(shard(model), tmp_path / "ours")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fsdpc.export(shard(model), tmp_path / "ours")
+    assert not [each for each in caught if "no adapter" in str(each.message)]
     assert_same_folder(tmp_path / "ours", saved(plain, tmp_path / "theirs"))
     loaded = peft.PeftModel.from_pretrained(build("tied"), tmp_path / "ours")
     tokens = torch.arange(6)[None]
     assert_same(loaded(tokens).logits, plain.eval()(tokens).logits)
+
+
+@on_ranks(1)
+def test_what_an_adapters_files_cannot_hold_is_named(rank, world, tmp_path):
+    model = adapted(build("tied"), "lora")
+    model.get_base_model().model.norm.requires_grad_(True)
+    with pytest.warns(UserWarning, match=r"model\.norm\.weight can train"):
+        fsdpc.export(shard(model), tmp_path)
+    outer = build("tied")
+    outer.model = peft.get_peft_model(outer.model, lora())
+    with pytest.raises(ValueError, match="only model has adapters"):
+        fsdpc.export(outer, tmp_path)
 
 
 @on_ranks(2)

@@ -101,6 +101,7 @@ def test_the_type_checker_sees_the_annotations_and_nothing_of_the_engine(rank, w
     for p in model.parameters():
         spmd.assert_type(p, {data: spmd.R})
     fsdpc.fully_shard(model, mesh=mesh, dp_mesh_dims=DIMS, reshard_after_forward=True)
+    model.load_state_dict(plain.state_dict(), assign=True)
     x = batch(rank, 0).requires_grad_()
     with typecheck():
         spmd.assert_type(x, {data: spmd.V})

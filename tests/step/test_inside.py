@@ -62,7 +62,7 @@ def test_a_meta_models_summary_is_what_it_then_holds(rank, world, backend):
     assert expected.expected_bytes > expected.shard_bytes + 3 * expected.gradient_bytes
     assert "| block | fp32   | bf16      | fp32 " in str(expected)
 
-    model.to_empty(device="cpu")
+    model.to_empty(device="cpu").norm.reset_running_stats()
     step(model)
     assert fsdpc.summary(model) == expected
     if rank == 0:

@@ -35,7 +35,23 @@ def inner_feature(m, x):
     return tapped(m.second[0], lambda: chain(m, x))[:, :8]
 
 
+def through_an_attribute(m, x):
+    hidden = m.stem(x)
+    kept = tapped(m.first[0], lambda: m.first(hidden))[:, :8]
+    with m.last[0].register_forward_pre_hook(lambda _, args: args[0] + kept):
+        return m.last(m.second(hidden)).tanh()
+
+
+def of_an_earlier_call(m, x):
+    kept = []
+    with m.first[1].register_forward_hook(lambda *args: kept.extend([args[1][0], args[2]])):
+        m.first(m.stem(x))
+    return m.first(kept[0][:, :8]) + kept[1][:, :8]
+
+
 TAPS = {
+    "inside a later unit": (through_an_attribute, nn.Module.__call__),
+    "by another call of its unit": (of_an_earlier_call, nn.Module.__call__),
     "by the loss": (chain, lambda m, x: tapped(m.second[0], lambda: m(x))),
     "in the first unit": (chain, lambda m, x: tapped(m.first[0], lambda: m(x))),
     "in the root's own layer": (chain, lambda m, x: tapped(m.stem, lambda: m(x.requires_grad_()))),
@@ -166,11 +182,47 @@ def test_a_feature_has_its_gradient_by_the_input_each_time(job):
         job.see(torch.autograd.grad(score(row), x, retain_graph=True)[0])
 
 
+@scripted(mixed=False)
+def test_a_retained_graph_has_its_features_after_another_forward(job):
+    model, critic = job.shard(tower(), "first", "second", "last", ""), job.shard(mlp(), "")
+    outputs = []
+    found = tapped(model.second[0], lambda: outputs.append(model(job.batch())))
+    job.backward(score(outputs[0]), retain_graph=True)
+    job.backward(score(critic(found[:, :8])))
+
+
+@scripted(mixed=False)
+def test_a_penalty_on_a_features_gradient_may_be_resharded_before_its_backward(job):
+    def penalty(model):
+        x = job.batch().requires_grad_()
+        found = tapped(model.second[1], lambda: model(x))
+        value = torch.autograd.grad(score(found), x, create_graph=True)[0].square().sum()
+        reshard_all(job, model)
+        return value
+
+    job.train(job.shard(tower(), "first", "second", "last", ""), penalty)
+
+
+@pytest.mark.backends("shm")
+@on_ranks(1)
+def test_a_plain_backward_never_scouts_inside_the_blocks(rank, world):
+    model = tower(lambda m, x: m.head(m.last(m.second(m.first(m.stem(x))).tanh())))
+    for module in model.first, model.second, model.last, model:
+        fsdpc.fully_shard(module)
+    looks, spans_at = [], detours.Timeline.spans_at
+    detours.Timeline.spans_at = lambda *args: looks.append(args[1]) or spans_at(*args)
+    for step in range(2):
+        inner = tapped(model.second[1], lambda step=step: looks.append(model(batch(0, step))))
+        score(looks.pop()).backward()
+        assert looks and inner.grad_fn._sequence_nr() not in looks
+
+
 @pytest.mark.backends("shm")
 @on_ranks(1)
 def test_the_backwards_of_other_models_are_soon_left_alone(rank, world):
     score(fsdpc.fully_shard(mlp())(batch(0, 0))).backward()
-    plain = mlp()
-    for _ in range(detours._PATIENCE + 1):
-        (loss := score(plain(batch(0, 0)))).backward()
-    assert loss.grad_fn.metadata == {}
+    plain, walks = mlp(), []
+    detours.Scout.walk = lambda *args: walks.append(args)
+    for _ in range(2 * detours._PATIENCE):
+        score(plain(batch(0, 0))).backward()
+    assert 0 < len(walks) <= detours._PATIENCE

@@ -236,6 +236,7 @@ USES = {
     "as-an-output": filling(lambda block: torch.add(values(), 1, out=block.scale)),
     "initialised": filling(lambda block: nn.init.ones_(block.scale)),
     "assigned": filling(lambda block: setattr(block, "scale", values().to(block.scale.device))),
+    "cast-first": filling(lambda b: setattr(b, "scale", b.scale.to(torch.float64).fill_(2))),
     "in-part": lambda block, x: x * block.scale[:1].fill_(3) * block.scale[0],
 }
 
@@ -257,6 +258,8 @@ READS = {
     "cast": lambda block, x: x * block.scale.double(),
     "item": lambda block, x: x * block.scale[0].item(),
     "list": lambda block, x: x * block.scale.tolist()[0],
+    "copy": lambda block, x: x * block.scale.clone(),
+    "array": lambda block, x: x * float(block.scale.cpu().numpy()[0]),
     "in-a-list": lambda block, x: x * torch.stack([block.scale])[0],
     "keyword": lambda block, x: torch.mul(x, other=block.scale),
     "update": lambda block, x: (block.scale.add_(1), x)[1],
@@ -271,6 +274,18 @@ def test_any_read_of_an_unset_buffer_is_refused(rank, world, mode):
         model = emptied(rank, world, use=use).model
         with mode(), pytest.raises(RuntimeError, match=UNSET):
             model(batch(rank, 0))
+
+
+@on_ranks(2)
+def test_nor_may_a_loss_a_backward_or_an_export_read_an_unset_buffer(rank, world, tmp_path):
+    model = emptied(rank, world, use=USES["never"], persistent=True).model
+    with pytest.raises(ValueError, match=r"block\.scale has no values"):
+        fsdpc.export(model, tmp_path)
+    with pytest.raises(RuntimeError, match=UNSET):
+        model(batch(rank, 0)) * model.block.scale
+    (output := model(batch(rank, 0))).register_hook(lambda gradient: gradient * model.block.scale)
+    with pytest.raises(RuntimeError, match=UNSET):
+        output.sum().backward()
 
 
 @on_ranks(2)
@@ -399,6 +414,10 @@ def test_compiled_blocks_stay_whole_and_are_checked(rank, world):
     twins.model.block.scale.copy_(values())
     twins.model.block.compile(backend="eager", fullgraph=True)
     twins.train(steps=2)
+
+    marked = emptied(rank, world, units=("",), use=lambda b, x: x.to(b.scale.device, b.scale.dtype))
+    marked.model.block.compile(backend="eager", fullgraph=True)
+    marked.train(steps=2)
 
     model = torch.compile(emptied(rank, world).model, backend="eager")
     with pytest.raises(RuntimeError, match=r"block\.scale of \w+ has no values"):

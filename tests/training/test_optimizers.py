@@ -65,7 +65,7 @@ def test_adafactor_clips_by_the_norm_of_the_whole_update(rank, world):
     train_with(twins, functools.partial(torch.optim.Adafactor, lr=0.1))
 
 
-class Normalising(torch.optim.Optimizer):
+class Normalising(torch.optim.SGD):
     """As LAMB's kin do, it takes the norm of its state as a number."""
 
     @torch.no_grad()
@@ -79,7 +79,7 @@ class Normalising(torch.optim.Optimizer):
 @scripted(mixed=False)
 def test_the_norm_of_an_optimizers_state_is_the_whole_ones_also_after_a_load(job):
     model = job.stack()
-    optimizer = Normalising(model.parameters(), {})
+    optimizer = Normalising(model.parameters())
     for _ in range(2):
         job.backward(job.loss(model))
         job.step(optimizer)

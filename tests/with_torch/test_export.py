@@ -216,8 +216,14 @@ def test_one_rank_exports_alone_inside_gathered(rank, world, tmp_path):
         if rank == 1:
             fsdpc.export(model, tmp_path)
             assert_holds(tmp_path, plain)
-    with fsdpc.gathered(model, mixed_precision=True), pytest.raises(ValueError, match="outside"):
-        fsdpc.export(model, tmp_path)
+            fsdpc.export(model.head, tmp_path / "absent" / "..")
+            assert_holds(tmp_path, plain.head)
+    for part in model, model.head:
+        with (
+            fsdpc.gathered(model, mixed_precision=True),
+            pytest.raises(ValueError, match="outside"),
+        ):
+            fsdpc.export(part, tmp_path)
 
 
 @on_ranks(2)

@@ -229,3 +229,42 @@ def test_other_optimizers_are_saved_and_loaded_as_torch_does_it(rank, world, tmp
     with pytest.raises(CheckpointException, match="Missing key"):
         plain.load(tmp_path)
     ours.load(tmp_path)
+
+
+@on_ranks(2)
+def test_a_partial_load_may_widen_the_optimizer(rank, world, tmp_path):
+    Job(lambda params: ADAMW(list(params)[4:])).train(0, 2).save(tmp_path)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(saved := (job := Job()).state(), checkpoint_id=tmp_path, planner=planner)
+    set_optimizer_state_dict(job.model, job.optimizer, saved["optimizer"])
+    state = job.train(2, 3).optimizer.state
+    assert (state[job.model.body.weight]["step"], state[job.model.paused.weight]["step"]) == (1, 2)
+
+
+class Several(tuple):
+    def step(self):
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self):
+        for optimizer in self:
+            optimizer.zero_grad()
+
+
+@on_ranks(2)
+def test_some_of_several_optimizers_may_have_no_state(rank, world, tmp_path):
+    def make(params):
+        gain, _, body, bias, *late, _, _, paused, _ = params
+        return Several([ADAMW([body, bias]), ADAMW([gain, *late]), torch.optim.SGD([paused], 0.1)])
+
+    want = Job(make).train(0, 2).save(tmp_path).train(2, END).weights()
+    assert_same(Job(make, seed=1).load(tmp_path).train(2, END).weights(), want)
+
+
+@on_ranks(2)
+def test_a_refused_checkpoint_leaves_the_optimizer_as_it_was(rank, world, tmp_path):
+    DAMAGES["model.late.weight"](state := Job().train(0, 2).state())
+    dcp.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(CheckpointException):
+        (job := Job().train(0, 4)).load(tmp_path)
+    assert_same(job.train(4, END).weights(), Job().train(0, END).weights())

@@ -56,7 +56,7 @@ def programs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", [["app/a b.py"], ["link.py"], ["app"], ["app.zip"], ["-m", "app"], ["-m", "app.tool"]]
+    "target", [["app/a b.py"], ["link.py"], ["app"], ["app.zip"], ["-m", "app"], ["-mapp.tool"]]
 )
 def test_a_program_has_its_usual_surroundings(programs, target):
     arguments = *target, "--help", "-m", "x", "--", "", "--js"
@@ -86,6 +86,7 @@ def test_an_error_has_the_programs_traceback(tmp_path):
     result = python(tmp_path, "-m", "fsdpc", "run", "bad.py")
     assert result.returncode == 1
     assert 'bad.py", line 2' in result.stderr and "ZeroDivisionError" in result.stderr
+    assert UNUSED not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_an_error_has_the_programs_traceback(tmp_path):
     [
         "import importlib.util; importlib.util.find_spec('torch')",
         pytest.param("import torch.distributed._composable.fsdp", marks=pytest.mark.slow),
+        pytest.param("import fsdpc._policy; fsdpc.patch_torch().undo()", marks=pytest.mark.slow),
         pytest.param("import fsdpc.experimental", marks=pytest.mark.slow),
         pytest.param("from fsdpc.optim import AdamW", marks=pytest.mark.slow),
         pytest.param("from fsdpc import clip_grad_norm_", marks=pytest.mark.slow),

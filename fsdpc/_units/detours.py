@@ -22,7 +22,11 @@ from fsdpc import _C, _compat
 MARKS = "fsdpc.marks"  # in a node's metadata
 _MOST = 4096  # spans
 _PATIENCE = 256  # backwards, after which a forward that none has spent is forgotten
+_GLANCE = (
+    32  # nodes. If all forwards are spent, a graph that meets none by then is another model's.
+)
 _first, _end = operator.attrgetter("first"), operator.attrgetter("end")
+_is_spent = operator.attrgetter("forward.is_spent")
 _nothing: Callable[[], Any] = type(None)  # as a dead reference gives
 
 
@@ -39,7 +43,7 @@ class Span:
     newest_input = -1  # the number of that node, if it has a mark
     expected = -1  # the timeline's count of backwards, when one last found a way to its marks
     entered = -1  # the last backward to come in by a detour
-    last: "Callable[[], Span | None]"  # to end before this one did
+    last: "Callable[[], Span | None]" = _nothing  # to end before this one did
 
     def __init__(self, unit: _C.Unit) -> None:
         self.first, self.unit = _compat.nodes_recorded(), weakref.ref(unit)
@@ -50,6 +54,8 @@ class Span:
         else:
             self.forward, self.outer.encloses = self.outer.forward, True
         self.previous = timeline.latest
+        if len(timeline.spans) > 2 * _MOST:
+            del timeline.spans[:-_MOST]
         timeline.spans.append(self)
         timeline.open.append(self)
 
@@ -105,8 +111,6 @@ class Timeline:
             waiting = (span for span in self.spans if not span.forward.is_spent and span.unit())
             self.spans = [span for span in waiting if span.forward.backwards >= oldest]
             self.latest = weakref.ref(max(self.spans, key=_end)) if self.spans else _nothing
-        if len(self.spans) > 2 * _MOST:
-            del self.spans[:-_MOST]
         forward = Forward()
         forward.backwards = self.backwards
         return forward
@@ -151,6 +155,7 @@ class Scout:
         self.backward, self._timeline = _compat.current_backward(), timeline
         self.put_off: list[tuple[Any, Span]] = []  # innermost units' outputs
         self._seen: set[Any] = set()
+        self.limit = math.inf  # of nodes, until it finds a span
 
     def __call__(self) -> None:
         """Backward has ended."""
@@ -172,12 +177,14 @@ class Scout:
             known += [around] * (around.end >= origin.end)
             around = around.outer
         stack = [(node, known) for node in nodes]
-        while stack:
+        while stack and len(self._seen) < self.limit:
             node, known = stack.pop()
             if node is None or (node in self._seen and not running):
                 continue
             self._seen.add(node)
             spans = timeline.spans_at(_compat.number_of(node))
+            if spans:
+                self.limit = math.inf
             if spans and not running and MARKS in node.metadata:
                 for span in spans:
                     span.expected = timeline.backwards
@@ -199,7 +206,10 @@ def _begin_backward(roots: Iterable[Any]) -> None:
     if timeline.spans and not _compat.in_backward():
         timeline.backwards += 1
         if timeline.backwards - timeline.spans[-1].forward.backwards <= _PATIENCE:
-            Scout(timeline).walk(roots, None)
+            scout = Scout(timeline)
+            if all(map(_is_spent, timeline.spans)):
+                scout.limit = _GLANCE
+            scout.walk(roots, None)
 
 
 @_compat.hide_from_compiler

@@ -32,7 +32,7 @@ def fail_and_hold(twins, monkeypatch):
     held = []
     twins.train(steps=1)
     with monkeypatch.context() as patch:
-        patch.setattr(_compat, "call_at_end_of_backward", held.append)
+        patch.setattr(_compat, "call_at_end_of_backward", lambda end: held or held.append(end))
         hook = twins.model.second[1].register_full_backward_hook(boom)
         with pytest.raises(Boom):
             batch_loss(twins.model, twins.rank, 0).backward()

@@ -192,6 +192,18 @@ def test_a_retained_graph_has_its_features_after_another_forward(job):
 
 
 @scripted(mixed=False)
+def test_a_hooked_side_branch_may_have_its_backward_after_the_main_one(job):
+    def forked(m, x):
+        m.head(x.detach().requires_grad_())
+        return m.stem(x)
+
+    model, outputs = job.shard(nn.Sequential(mlp(), tower(forked)), "0", "1", ""), []
+    model[1].head.register_forward_hook(lambda *args: outputs.append(args[2]))
+    job.backward(score(model(job.batch())))
+    job.backward(score(outputs[0]))
+
+
+@scripted(mixed=False)
 def test_a_penalty_on_a_features_gradient_may_be_resharded_before_its_backward(job):
     def penalty(model):
         x = job.batch().requires_grad_()
@@ -219,10 +231,9 @@ def test_a_plain_backward_never_scouts_inside_the_blocks(rank, world):
 
 @pytest.mark.backends("shm")
 @on_ranks(1)
-def test_the_backwards_of_other_models_are_soon_left_alone(rank, world):
+def test_the_backwards_of_other_models_get_only_a_glance(rank, world):
     score(fsdpc.fully_shard(mlp())(batch(0, 0))).backward()
-    plain, walks = mlp(), []
-    detours.Scout.walk = lambda *args: walks.append(args)
-    for _ in range(2 * detours._PATIENCE):
-        score(plain(batch(0, 0))).backward()
-    assert 0 < len(walks) <= detours._PATIENCE
+    plain, looks = nn.Sequential(*(mlp() for _ in range(20))), []
+    detours.Timeline.spans_at = lambda *args: looks.append(args) or []
+    score(plain(batch(0, 0))).backward()
+    assert len(looks) == detours._GLANCE

@@ -185,8 +185,12 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 
 
-def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+def forbid_access(storage: torch.UntypedStorage, unit: str) -> None:
+    torch._C._set_storage_data_ptr_access_error_msg(
+        storage._cdata,
+        f"a gathered parameter of {unit} was used after it was resharded; "
+        "clone the tensor that you keep, or shard with reshard_after_forward=False",
+    )
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:

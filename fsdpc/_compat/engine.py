@@ -16,14 +16,6 @@ def spares_for(device: torch.device) -> _C.Spares:
     return _C.Spares(functools.partial(torch.UntypedStorage, device=device) if recycles else None)
 
 
-def _forbid_access(storage: torch.UntypedStorage, unit: str) -> None:
-    _compat.forbid_access(
-        storage,
-        f"a gathered parameter of {unit} was used after it was resharded; "
-        "clone the tensor that you keep, or shard with reshard_after_forward=False",
-    )
-
-
 _parts = types.SimpleNamespace(
     quiet=_compat.quick_attributes,
     dtensor=DTensor,
@@ -33,7 +25,7 @@ _parts = types.SimpleNamespace(
     increment_version=torch._C._increment_version,
     move_memory=_compat.move_memory,
     allow_access=_compat.allow_access if _compat.CAN_GUARD else None,
-    forbid_access=_forbid_access if _compat.CAN_GUARD else None,
+    forbid_access=_compat.forbid_access if _compat.CAN_GUARD else None,
     profiler=torch.autograd.profiler,
     profiled=_compat.profiled,
     current_backward=_compat.current_backward,

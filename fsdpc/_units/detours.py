@@ -3,6 +3,9 @@
 Each visit notes the *span* of node numbers that it records. Backward scouts what lies between the
 marks, and a way into a span gets a hook that gathers the unit. It puts off scouting inside the
 innermost units for as long as it goes from each span to a mark of the one before.
+
+Another thread's nodes may have the same numbers, as on a GPU those of `create_graph` do. That costs
+a needless gather, but only in a graph that provably leads to a unit: all ranks serve in those.
 """
 
 import bisect
@@ -18,8 +21,10 @@ from typing import Any
 import torch
 
 from fsdpc import _C, _compat
+from fsdpc._params.leaves import slot_of_leaf
 
 MARKS = "fsdpc.marks"  # in a node's metadata
+INPUT = "fsdpc.input"  # the same, for a unit's input
 _MOST = 4096  # spans
 _PATIENCE = 256  # backwards, after which a forward that none has spent is forgotten
 _GLANCE = (
@@ -42,6 +47,7 @@ class Span:
     end: float = math.inf
     newest_input = -1  # the number of that node, if it has a mark
     expected = -1  # the timeline's count of backwards, when one last found a way to its marks
+    leaves: tuple[int, ...] = ()  # the ids of the inputs that have no node
     entered = -1  # the last backward to come in by a detour
     last: "Callable[[], Span | None]" = _nothing  # to end before this one did
 
@@ -176,7 +182,7 @@ class Scout:
         while origin is not None and around is not None:
             known += [around] * (around.end >= origin.end)
             around = around.outer
-        stack = [(node, known) for node in nodes]
+        stack, guards = [(node, known) for node in nodes], []
         while stack and len(self._seen) < self.limit:
             node, known = stack.pop()
             if node is None or (node in self._seen and not running):
@@ -195,9 +201,21 @@ class Scout:
                 if running:
                     span.enter()
                 elif span not in node.metadata:
-                    node.metadata[span] = node.register_prehook(span.enter)
+                    guards.append((node, span))
             stack += [(edge[0], spans) for edge in node.next_functions]
             running = False
+        if guards and (origin is not None or self._has_met_a_unit({span for _, span in guards})):
+            for node, span in guards:
+                node.metadata[span] = node.register_prehook(span.enter)
+
+    def _has_met_a_unit(self, spans: set[Span]) -> bool:
+        inputs = {leaf for span in spans for leaf in span.leaves}
+        return any(
+            not {MARKS, INPUT}.isdisjoint(node.metadata)
+            if (leaf := None if node.next_functions else getattr(node, "variable", None)) is None
+            else id(leaf) in inputs or slot_of_leaf(leaf) is not None
+            for node in self._seen
+        )
 
 
 @_compat.hide_from_compiler

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fsdpc import _C, _compat
 from fsdpc._compat import transforms
-from fsdpc._units.detours import MARKS, Span
+from fsdpc._units.detours import INPUT, MARKS, Span
 
 clock = itertools.count()
 _time = operator.attrgetter("returned_at")
@@ -45,9 +45,15 @@ class Visit:
 
     def watch(self, tensor: torch.Tensor, number: int | None) -> None:
         """Mark an input. `number` is its node's, if that is sure to run after all of the visit."""
-        if number is not None:
-            if (span := self.span) is not None and number > span.newest_input:
+        if (span := self.span) is not None:
+            node: Any = tensor.grad_fn
+            if node is None:
+                span.leaves += (id(tensor),)
+            else:
+                node.metadata[INPUT] = True
+            if number is not None and number > span.newest_input:
                 span.newest_input = number
+        if number is not None:
             with _compat.unseen():
                 tensor.register_hook(_TensorHook(self._reach_input, number))
         elif not isinstance(tensor, torch.nn.Parameter):

@@ -1,7 +1,10 @@
 """Backwards that enter a unit past its outputs, or find it resharded by hand."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import torch.distributed as dist
 from oracle import batch, score
 from ranks import on_ranks
 from scripts import Assembly, scripted
@@ -49,15 +52,19 @@ def of_an_earlier_call(m, x):
     return m.first(kept[0][:, :8]) + kept[1][:, :8]
 
 
+def call(m, x):
+    return m(x)
+
+
 TAPS = {
-    "inside a later unit": (through_an_attribute, nn.Module.__call__),
-    "by another call of its unit": (of_an_earlier_call, nn.Module.__call__),
+    "inside a later unit": (through_an_attribute, call),
+    "by another call of its unit": (of_an_earlier_call, call),
     "by the loss": (chain, lambda m, x: tapped(m.second[0], lambda: m(x))),
     "in the first unit": (chain, lambda m, x: tapped(m.first[0], lambda: m(x))),
     "in the root's own layer": (chain, lambda m, x: tapped(m.stem, lambda: m(x.requires_grad_()))),
     "at a unit's output": (chain, lambda m, x: tapped(m.second, lambda: m(x.requires_grad_()))),
-    "by the root": (lambda m, x: m.head(inner_feature(m, x)), nn.Module.__call__),
-    "by a later unit": (lambda m, x: m.last(inner_feature(m, x)), nn.Module.__call__),
+    "by the root": (lambda m, x: m.head(inner_feature(m, x)), call),
+    "by a later unit": (lambda m, x: m.last(inner_feature(m, x)), call),
     "in two forwards": (
         chain,
         lambda m, x: tapped(m.second[0], lambda: m(x)) * tapped(m.second[0], lambda: m(-x)),
@@ -213,6 +220,35 @@ def test_a_penalty_on_a_features_gradient_may_be_resharded_before_its_backward(j
         return value
 
     job.train(job.shard(tower(), "first", "second", "last", ""), penalty)
+
+
+@scripted(mixed=False, source={"a leaf": nn.Identity, "a plain layer": lambda: nn.Linear(8, 8)})
+def test_a_frozen_models_feature_has_its_gradient(job, source):
+    model, before = job.shard(mlp().requires_grad_(False), ""), source()
+    job.only_sharded(model, "set_reshard_after_forward", True)
+    x = nn.Parameter(job.batch())
+    job.see(torch.autograd.grad(score(tapped(model[0], lambda: model(before(x)))), x)[0])
+
+
+@pytest.mark.backends("shm")
+@on_ranks(2, pg_timeout=10)
+def test_a_plain_graph_with_the_same_node_numbers_gathers_nothing(rank, world):
+    model = fsdpc.fully_shard(mlp(), reshard_after_forward=True)
+    pending = score(model(batch(rank, 0)))
+    x = torch.ones(3, requires_grad=True)
+
+    def count_up():
+        y = x
+        while y.grad_fn is None or y.grad_fn._sequence_nr() < pending.grad_fn._sequence_nr():
+            y = y + 1
+        return y.sum()
+
+    if rank == 0:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(count_up).result().backward()
+        assert x.grad.tolist() == [1, 1, 1]
+    dist.barrier()
+    pending.backward()
 
 
 @pytest.mark.backends("shm")

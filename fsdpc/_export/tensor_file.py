@@ -4,12 +4,13 @@ import json
 from typing import Any, BinaryIO
 
 import torch
-from safetensors import SafetensorError, TensorSpec, safe_open
 from torch import Tensor
 
 
 def spec_of(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Any:
     """The format's own description."""
+    from safetensors import SafetensorError, TensorSpec  # an offline machine trains without it
+
     try:
         return TensorSpec(dtype=str(dtype).split(".")[1], shape=shape, data_ptr=0, data_len=0)
     except SafetensorError:
@@ -51,6 +52,8 @@ class TensorFile:
 
     def finish(self) -> None:
         """The header comes last, so that nothing opens a file with holes."""
+        from safetensors import safe_open
+
         assert not self._due, f"{list(self._due)} were not written"
         self._file.seek(0)
         self._file.write(self._header)

@@ -21,7 +21,6 @@ import torch.distributed.fsdp
 from meshes import mesh_of, one_backward
 from oracle import BF16, assert_same
 from ranks import on_ranks, run_ranks
-from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -32,6 +31,9 @@ from toys import MIXED, Stack, mlp
 import fsdpc
 from fsdpc._export import contents, whole
 from fsdpc._export.folder import Stage
+
+pytest.importorskip("safetensors", "0.8")  # the GPU check runs offline
+from safetensors.torch import load_file, load_model, save_file
 
 INDEX = "model.safetensors.index.json"
 

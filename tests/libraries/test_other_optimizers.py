@@ -1,5 +1,6 @@
 """The other projects' optimizers that docs/optimizer.md lists, each beside a plain model."""
 
+import os
 import warnings
 
 import pytest
@@ -74,7 +75,8 @@ def test_the_adafactor_of_transformers(rank, world):
 
 @on_ranks(2, timeout=600)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_torchaos_8_bit_adamw(rank, world, compiled):
+def test_torchaos_8_bit_adamw(rank, world, compiled, tmp_path):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / str(rank))  # as the manual advises
     torch.compiler.set_stance("default" if compiled else "force_eager")
     twins, optimizers = compare(rank, world, torchao.optim.AdamW8bit)
     moment = optimizers[0].state[twins.model[0].weight]["exp_avg"].to_local()

@@ -101,8 +101,7 @@ class FSDPModule(_TorchModule):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Build a plain module of the old class, as slicing an `nn.Sequential` expects."""
-        plain = next(base for base in cls.__mro__ if not issubclass(base, _TorchModule))
-        return plain(*args, **kwargs)
+        return fsdp2.plain_class(cls)(*args, **kwargs)
 
     @_compat.hide_from_compiler
     def unshard(self, async_op: bool = False) -> torch.distributed.fsdp.UnshardHandle | None:

@@ -20,7 +20,7 @@ from fsdpc._params.sharding import sharding_of
 from fsdpc._params.slots import UNIT, Slot, owner_of, successor_of
 from fsdpc._params.watch import watched
 from fsdpc._policy import MixedPrecisionPolicy, check_policy, override_of
-from fsdpc._units import buffers, fsdp2_state, optimizer_hooks
+from fsdpc._units import buffers, detours, fsdp2_state, optimizer_hooks
 from fsdpc._units.model import link
 from fsdpc._units.roots import roots_beside
 from fsdpc._units.strays import IGNORED
@@ -113,6 +113,7 @@ def fully_shard(  # type: ignore[misc]
     link(unit)
     optimizer_hooks.register_hooks()
     _resume.register_hooks()
+    detours.scout_backwards()
     clipping.mend_the_inf_norm()
     fsdp2_state.follow_split_backwards()
     return module

@@ -1,12 +1,13 @@
 """Measuring and limiting a rank's memory."""
 
 import contextlib
-import ctypes
 import gc
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+from fsdpc._compat import devices
 
 
 def held(device: torch.device) -> int:
@@ -14,8 +15,7 @@ def held(device: torch.device) -> int:
     gc.collect()
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    devices.trim_heap()
     return _status("VmRSS")
 
 

@@ -1,5 +1,7 @@
 """What differs between the CPU and CUDA."""
 
+import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -100,3 +102,9 @@ def _open_cuda(index: int) -> _C.Device:
     return _C.cuda_device(
         exchange, empty, _DLPACK_CUDA, index, index, DRIVER_LIBRARY, nvrtc_libraries()
     )
+
+
+def trim_heap() -> None:
+    """Give the host's freed pages back."""
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -55,6 +55,12 @@ else:
 native_input_function = getattr(_experimental, "reduce_scatter_input_fn_with_native_copy", None)
 
 
+def plain_class(kind: type) -> Any:
+    """What a module of this class was before `fully_shard`."""
+    sharded = torch.distributed.fsdp.FSDPModule
+    return next(base for base in kind.__mro__ if not issubclass(base, sharded))
+
+
 def register_state(module: nn.Module, state: object) -> None:
     vars(module).setdefault(STATE_KEY, {})[_OWNER] = state
 

@@ -13,20 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
+
+from fsdpc._compat.fsdp2 import plain_class
 
 Tensors = dict[str, Tensor]
 
 
 def _is_a(thing: object, module: str, name: str) -> bool:
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
-
-
-def plain_class(model: nn.Module) -> Any:
-    """What it was before `fully_shard`."""
-    return next(each for each in type(model).__mro__ if not issubclass(each, FSDPModule))
 
 
 # ---- Wrappers
@@ -187,6 +183,6 @@ def save_adapter_config(model: Any, adapter: str, folder: Path) -> None:
     config.inference_mode = True
     if config.base_model_name_or_path is None:
         config.base_model_name_or_path = vars(base).get("name_or_path") or None
-    plain = plain_class(base)
+    plain = plain_class(type(base))
     mapping = {"base_model_class": plain.__name__, "parent_library": plain.__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else mapping)

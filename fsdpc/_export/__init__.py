@@ -59,7 +59,7 @@ def export(
         party = Party(state.values(), f"export to {path}", alone=bool(whole))
         with unwrapped(model) as plain:
             with party.together():
-                for name in (name for name, each in state.items() if id(each) in unset):
+                if name := next((key for key, each in state.items() if id(each) in unset), None):
                     raise ValueError(f"the buffer {name} has no values; set it after to_empty()")
                 contents = contents_of(plain, state, dtype)
             party.compare({"folder": str(path), "dtype": str(dtype), "model": _digest(contents)})

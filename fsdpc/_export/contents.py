@@ -1,7 +1,6 @@
 """What an export consists of: which tensors go into which file, and under what names."""
 
 import contextlib
-import ctypes
 import functools
 import json
 import re
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdpc import _compat
-from fsdpc._compat import huggingface
+from fsdpc._compat import devices, fsdp2, huggingface
 from fsdpc._export.tensor_file import spec_of
 from fsdpc._export.whole import check_layout
 from fsdpc._units.tree import units_in
@@ -73,8 +72,7 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 def _trim_heap(*_: object) -> None:
     """Shards that were just loaded have moved into their bucket, and glibc keeps the old pages."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    devices.trim_heap()
 
 
 def _wrapped(module: nn.Module, path: str = "") -> Iterator[str]:
@@ -100,7 +98,7 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
         for module in list(model.modules()):
             if huggingface.is_pretrained(module):
                 stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = huggingface.plain_class(module)
+                module.__class__ = fsdp2.plain_class(type(module))
             table = _compat.module_table(module)
             for name, child in table.items():
                 if child is not None and core(module) is module and core(child) is not child:
@@ -139,9 +137,10 @@ def contents_of(model: nn.Module, state: dict[str, Any], dtype: torch.dtype | No
 
 def hides_base(model: nn.Module, folder: Path) -> str | None:
     """The adapter's base, if Transformers would take a model in the folder in its place."""
-    base = huggingface.base_of(model)
+    if not (base := huggingface.base_of(model)):
+        return None
     has_model = any(re.fullmatch(_MODEL, path.name) for path in folder.iterdir())
-    return base if base and has_model and Path(base).resolve() != folder.resolve() else None
+    return base if has_model and Path(base).resolve() != folder.resolve() else None
 
 
 def _plain(state: dict[str, Any], dtype: torch.dtype | None) -> tuple[list[Piece], dict[str, str]]:

@@ -251,7 +251,7 @@ def _within(param: DTensor, name: str, data: DataMesh, dim: int) -> Sharding:
     if whole != data.whole:
         raise ValueError(f"with dp_mesh_dims {name} must be on {data.whole}, not on {whole}")
     names = whole.mesh_dim_names or ()
-    ours = {names.index(n): n for n in (*data.shard_names, *data.replica_names)}
+    ours = {i: names[i] for i in data.dims}
     for i, dim_name in ours.items():
         if not param.placements[i].is_replicate():
             raise ValueError(

@@ -27,9 +27,8 @@ MARKS = "fsdpc.marks"  # in a node's metadata
 INPUT = "fsdpc.input"  # the same, for a unit's input
 _MOST = 4096  # spans
 _PATIENCE = 256  # backwards, after which a forward that none has spent is forgotten
-_GLANCE = (
-    32  # nodes. If all forwards are spent, a graph that meets none by then is another model's.
-)
+# If all forwards are spent, a graph that meets none within so many nodes is another model's.
+_GLANCE = 32
 _first, _end = operator.attrgetter("first"), operator.attrgetter("end")
 _is_spent = operator.attrgetter("forward.is_spent")
 _nothing: Callable[[], Any] = type(None)  # as a dead reference gives
@@ -64,6 +63,15 @@ class Span:
             del timeline.spans[:-_MOST]
         timeline.spans.append(self)
         timeline.open.append(self)
+
+    def enclosing(self) -> list["Span"]:
+        """Itself, and those that it lies wholly inside."""
+        found, span = [self], self.outer
+        while span is not None:
+            if span.end >= self.end:
+                found.append(span)
+            span = span.outer
+        return found
 
     def enter(self, *_: Any) -> None:
         if (unit := self.unit()) is not None and self.end < math.inf:  # or it is gathered anyway
@@ -157,11 +165,11 @@ def close_spans() -> None:
 
 
 class Scout:
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, limit: float = math.inf) -> None:
         self.backward, self._timeline = _compat.current_backward(), timeline
         self.put_off: list[tuple[Any, Span]] = []  # innermost units' outputs
         self._seen: set[Any] = set()
-        self.limit = math.inf  # of nodes, until it finds a span
+        self._limit = limit  # of nodes, until it finds a span
 
     def __call__(self) -> None:
         """Backward has ended."""
@@ -178,19 +186,16 @@ class Scout:
     def walk(self, nodes: Iterable[Any], origin: Span | None, running: bool = False) -> None:
         """Up to the next marks, from nodes of `origin`, or from the one that is `running`."""
         timeline = self._timeline
-        known, around = [], origin
-        while origin is not None and around is not None:
-            known += [around] * (around.end >= origin.end)
-            around = around.outer
+        known = [] if origin is None else origin.enclosing()
         stack, guards = [(node, known) for node in nodes], []
-        while stack and len(self._seen) < self.limit:
+        while stack and len(self._seen) < self._limit:
             node, known = stack.pop()
             if node is None or (node in self._seen and not running):
                 continue
             self._seen.add(node)
             spans = timeline.spans_at(_compat.number_of(node))
             if spans:
-                self.limit = math.inf
+                self._limit = math.inf
             if spans and not running and MARKS in node.metadata:
                 for span in spans:
                     span.expected = timeline.backwards
@@ -210,12 +215,13 @@ class Scout:
 
     def _has_met_a_unit(self, spans: set[Span]) -> bool:
         inputs = {leaf for span in spans for leaf in span.leaves}
-        return any(
-            not {MARKS, INPUT}.isdisjoint(node.metadata)
-            if (leaf := None if node.next_functions else getattr(node, "variable", None)) is None
-            else id(leaf) in inputs or slot_of_leaf(leaf) is not None
-            for node in self._seen
-        )
+        for node in self._seen:
+            if MARKS in node.metadata or INPUT in node.metadata:
+                return True
+            leaf = None if node.next_functions else getattr(node, "variable", None)
+            if leaf is not None and (id(leaf) in inputs or slot_of_leaf(leaf) is not None):
+                return True
+        return False
 
 
 @_compat.hide_from_compiler
@@ -224,10 +230,8 @@ def _begin_backward(roots: Iterable[Any]) -> None:
     if timeline.spans and not _compat.in_backward():
         timeline.backwards += 1
         if timeline.backwards - timeline.spans[-1].forward.backwards <= _PATIENCE:
-            scout = Scout(timeline)
-            if all(map(_is_spent, timeline.spans)):
-                scout.limit = _GLANCE
-            scout.walk(roots, None)
+            limit = _GLANCE if all(map(_is_spent, timeline.spans)) else math.inf
+            Scout(timeline, limit).walk(roots, None)
 
 
 @_compat.hide_from_compiler

@@ -16,7 +16,7 @@ from fsdpc._params.bucket import Bucket, Options
 from fsdpc._params.slots import Slot
 from fsdpc._params.subclasses import SubclassBucket
 from fsdpc._units.call import Call
-from fsdpc._units.detours import close_spans, scout_backwards
+from fsdpc._units.detours import close_spans
 from fsdpc._units.marks import Visit
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -40,7 +40,6 @@ class Unit(_C.Unit):
         self._by_key: dict[object, Bucket] = {}
         self.casts = True  # its policy applies to inputs and outputs
         self.set_slots(slots)
-        scout_backwards()
 
     def modules(self) -> list[nn.Module]:
         return [module for reference in self._modules if (module := reference()) is not None]
